@@ -1,0 +1,81 @@
+"""The floor: an exact fit's passes and product, without gathering a single Jacobian entry.
+
+It is a yardstick and not a strict bound. Its backward passes reach the input, whereas a fit can
+stop at the first selected layer's output, which on the small models saves a third or more of them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from scipy.linalg.blas import dsyrk
+from torch import Tensor, nn
+
+from experiments.bench.measure import Measurement, Meter, Options
+from experiments.bench.workloads import Workload
+
+CLASSES = 10
+FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+
+
+def passes(workload: Workload, batch: int, layout: str, options: Options) -> Measurement:
+    """One forward, and classes − 1 backward passes to the input alone."""
+    loaded = workload.load(batch, options)
+    model = loaded.model.requires_grad_(False).to(memory_format=FORMATS[layout])
+    x = loaded.x.to(memory_format=FORMATS[layout]).requires_grad_()
+    directions = torch.randn(CLASSES - 1, batch, CLASSES, device=x.device)
+    meter = Meter(options)
+    run = partial(_passes, model, x, directions)
+    # Small models finish a batch too quickly for a single one to be timed well.
+    count = options.size(math.ceil(0.2 / meter.once(run)[0]), 1)
+    seconds = meter.best(lambda: [run() for _ in range(count)])
+    return Measurement(seconds, batch * count, meter.peak_mb(), f"batch {batch}, {layout}")
+
+
+def triangle(size: int, options: Options) -> Measurement:
+    """One triangle of RᵀR in float64, by the fastest of BLAS's routine and products of blocks."""
+    examples = options.size(256, 4)
+    rows = torch.randn(examples * (CLASSES - 1), size, dtype=torch.float64, device=options.device)
+    total = rows.new_zeros(size, size)
+    ways: dict[str, Callable[[], object]] = {
+        f"blocks of {block}": partial(_blocks, total, rows, block) for block in (128, 256)
+    }
+    if options.device == "cpu":
+        ways["dsyrk"] = lambda: dsyrk(1.0, rows.numpy().T, 1.0, total.numpy().T, overwrite_c=True)
+    meter = Meter(options)
+    times = {}
+    for name, run in ways.items():
+        run()
+        times[name] = meter.best(run)
+    best = min(times, key=times.__getitem__)
+    return Measurement(times[best], examples, total.nbytes / 1e6, best)
+
+
+def forward(workload: Workload, batches: Sequence[int], options: Options) -> Measurement:
+    """A plain forward pass without gradients, at the best of these batch sizes."""
+    loaded = workload.load(max(batches), options)
+    meter = Meter(options)
+    trials = []
+    for batch in batches:
+        meter.reset_peak()
+        run = partial(loaded.model, loaded.x[:batch])
+        with torch.no_grad():
+            run()
+            trials.append(Measurement(meter.best(run), batch, meter.peak_mb(), f"batch {batch}"))
+    return min(trials, key=lambda trial: trial.ms)
+
+
+def _passes(model: nn.Module, x: Tensor, directions: Tensor) -> None:
+    f = model(x)
+    if x.is_cuda:  # A GPU wants few large kernels, a CPU small working sets.
+        torch.autograd.grad(f, x, directions, is_grads_batched=True)
+        return
+    for direction in directions:
+        torch.autograd.grad(f, x, direction, retain_graph=True)
+
+
+def _blocks(total: Tensor, rows: Tensor, block: int) -> None:
+    for start in range(0, len(total), block):
+        stop = start + block
+        total[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
