@@ -1,0 +1,3 @@
+from .errors import *
+from .jacobians.front import jacobian, plan
+from .subnet import Subnet

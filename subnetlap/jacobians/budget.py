@@ -1,0 +1,102 @@
+"""How many examples and directions to take at once, to stay within the memory limit."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..subnet import Part
+from .functional import DIRECTIONS_AT_ONCE
+from .layerwise import Recording
+from .survey import Survey
+
+# The rest is for the group of inputs, the previous chunk's rows and the allocator's slack.
+_USABLE_SHARE = 0.6
+# Above this, an activation leaves the cache and the allocator maps fresh pages for every one.
+_CPU_ACTIVATION_BYTES = 2**24
+# Below this, a backward pass on a CPU is mostly overhead, and batching directions pays.
+_CPU_OVERHEAD_BYTES = 2**19
+_MOST_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Elements that the layer-wise rules need for one example."""
+
+    fixed: int = 0
+    per_direction: int = 0
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Footprint":
+        uses = recording.uses
+        positions = [use.part.position for use in uses]
+        unfactored = [u for u in uses if u.reducer.factor is None or positions.count(u.part.position) > 1]
+        scratch = max((use.reducer.scratch for use in unfactored), default=0)
+        deferred = max((use.part.count for use in unfactored if use.keeps_cotangent), default=0)
+        readings = sum(use.slot.numel() for use in uses)
+        return cls(sum(use.reducer.held for use in uses) + scratch, 2 * readings + 3 * deferred)
+
+
+@dataclass(frozen=True)
+class Budget:
+    examples: int  # in a chunk
+    directions: int  # in one piece of a chunk's rows
+    backward_width: int  # directions in one batched backward pass
+    forward_width: int  # tangents in one forward-mode pass
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the reader of the rows asks for, and needs beside them."""
+
+    directions: int  # for each example
+    multiple: int = 1  # pieces hold whole multiples of this many directions
+    row_bytes: int = 0
+    example_bytes: int = 0
+
+
+def functional_bytes(survey: Survey, parts: Sequence[Part], itemsize: int) -> int:
+    """For one example: reverse mode forms the whole gradient of each tensor that it touches."""
+    gradients = 2 * itemsize * sum(part.size for part in parts)
+    return 2 * survey.activation_bytes + DIRECTIONS_AT_ONCE * (gradients + 3 * survey.largest_bytes)
+
+
+def divide(
+    limit: int,
+    available: int,
+    demand: Demand,
+    survey: Survey,
+    footprint: Footprint,
+    assigned: Mapping[str, Sequence[Part]],
+    itemsize: int,
+) -> Budget:
+    """Split `available` examples into chunks of even size."""
+    usable = int(limit * _USABLE_SHARE)
+    one_pass = 3 * survey.largest_bytes + itemsize * footprint.fixed
+    fixed = survey.activation_bytes + one_pass + demand.example_bytes
+    row = demand.row_bytes + itemsize * footprint.per_direction
+    row += 3 * itemsize * sum(p.count for e, ps in assigned.items() if e != "layerwise" for p in ps)
+    if "functional" in assigned:
+        fixed += functional_bytes(survey, assigned["functional"], itemsize)
+        row += 16 * survey.outputs.numel()
+    one_tangent = 6 * survey.largest_bytes + survey.activation_bytes // 4
+    if "forward" in assigned:
+        fixed += one_tangent
+
+    most = max(1, usable // (fixed + demand.directions * row))
+    on_cpu = survey.outputs.is_cpu
+    if on_cpu:
+        most = min(most, max(1, _CPU_ACTIVATION_BYTES // survey.largest_bytes))
+    examples = 1 if survey.branches else math.ceil(available / math.ceil(available / most))
+    # One example may be too large by itself; splitting directions further would not help then.
+    affordable = max(usable // examples - fixed, usable // 8) // max(row, 1)
+    directions = min(demand.directions, max(1, affordable // demand.multiple) * demand.multiple)
+
+    spare = max(0, usable - examples * (fixed + directions * row))
+    backward = 1 + spare // (examples * (one_pass + 16 * survey.outputs.numel()))
+    if on_cpu and (examples * one_pass > _CPU_OVERHEAD_BYTES or directions < 16):
+        backward = 1
+    weights = 2 * itemsize * sum(part.size for part in assigned.get("forward", ()))
+    forward = 1 + spare // (examples * one_tangent + weights)
+    if on_cpu:
+        forward = min(forward, max(1, _CPU_ACTIVATION_BYTES // (examples * survey.largest_bytes)))
+    return Budget(examples, directions, min(backward, _MOST_AT_ONCE), min(forward, _MOST_AT_ONCE))

@@ -1,0 +1,56 @@
+"""The `functional` engine: reverse mode in the selected entries alone, mapped over the examples."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..batches import Batch
+from ..devices import widen
+from ..subnet import Part
+from .directions import Directions
+from .sandbox import Handler, Sandbox, quietly
+
+DIRECTIONS_AT_ONCE = 4  # each holds a whole gradient of every touched tensor, for every example
+
+
+def selected_values(sandbox: Sandbox, parts: Sequence[Part]) -> list[Tensor]:
+    return [part.pick(sandbox.constants[part.position].detach().reshape(-1)) for part in parts]
+
+
+def run_with(
+    sandbox: Sandbox,
+    batch: Batch,
+    parts: Sequence[Part],
+    values: Sequence[Tensor],
+    handler: Handler | None = None,
+) -> Tensor:
+    """The outputs with `values`, one (count,) tensor per part, in place of the selected entries."""
+    replacements = {
+        part.position: part.put(sandbox.constants[part.position].detach(), entries)
+        for part, entries in zip(parts, values, strict=True)
+    }
+    with sandbox.weights(replacements):
+        return sandbox.run(batch, handler)
+
+
+def functional_rows(
+    sandbox: Sandbox, batch: Batch, parts: Sequence[Part], directions: Directions, outputs: Tensor
+) -> list[Tensor]:
+    """(batch, K, count) for each part."""
+    values = selected_values(sandbox, parts)
+    template = batch[:1]
+
+    def one_example(tensors: list[Tensor], cotangents: Tensor) -> tuple[Tensor, ...]:
+        example = template.with_tensors([tensor.unsqueeze(0) for tensor in tensors])
+
+        def model(*entries: Tensor) -> Tensor:
+            return run_with(sandbox, example, parts, entries).reshape(outputs.shape[1:])
+
+        backward = torch.func.vjp(model, *values)[1]
+        return torch.vmap(backward, chunk_size=DIRECTIONS_AT_ONCE)(cotangents)
+
+    with quietly(), sdpa_kernel(SDPBackend.MATH):
+        rows = torch.vmap(one_example, in_dims=(0, 1))(batch.tensors, directions.cotangents(outputs))
+    return [widen(block) for block in rows]

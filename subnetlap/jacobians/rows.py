@@ -1,0 +1,101 @@
+"""Rows (batch, K, S), held tensor by tensor in whichever form is smallest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..devices import float64_device, to_float64
+from ..subnet import Part, assemble
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    values: Tensor  # (batch, K, count)
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def scaled(self, factors: Tensor) -> "Dense":
+        return Dense(self.values * factors.to(self.values)[:, None, None])
+
+
+@dataclass(frozen=True, eq=False)
+class Factored:
+    """The rows δ ⊗ a of a wholly selected Linear weight on flat inputs."""
+
+    inputs: Tensor  # a: (batch, in)
+    cotangents: Tensor  # δ: (batch, K, out)
+
+    def dense(self) -> Tensor:
+        return (self.cotangents.unsqueeze(3) * self.inputs[:, None, None]).flatten(2)
+
+    def scaled(self, factors: Tensor) -> "Factored":
+        return Factored(self.inputs * factors.to(self.inputs)[:, None], self.cotangents)
+
+    def double(self) -> "Factored":
+        return Factored(to_float64(self.inputs), to_float64(self.cotangents))
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Rows larger than the cotangents they come from, so made only when asked and not kept."""
+
+    dense: Callable[[], Tensor]
+
+    def scaled(self, factors: Tensor) -> "Deferred":
+        return Deferred(lambda: Dense(self.dense()).scaled(factors).values)
+
+
+Block = Dense | Factored | Deferred
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    parts: Sequence[Part]
+    blocks: Sequence[Block]
+    examples: int
+    directions: int
+    device: torch.device
+
+    def __len__(self) -> int:
+        return self.examples * self.directions
+
+    def __iter__(self) -> Iterator[tuple[Part, Block]]:
+        return zip(self.parts, self.blocks, strict=True)
+
+    def with_blocks(self, blocks: Sequence[Block]) -> "Rows":
+        return Rows(self.parts, blocks, self.examples, self.directions, self.device)
+
+    def scaled(self, factors: Tensor) -> "Rows":
+        """Each example's rows times its entry of `factors` (batch,)."""
+        return self.with_blocks([block.scaled(factors) for block in self.blocks])
+
+    def settled(self) -> "Rows":
+        """With no deferred blocks: worth keeping, or reading twice."""
+        return self.with_blocks([Dense(b.dense()) if isinstance(b, Deferred) else b for b in self.blocks])
+
+    def matrix(self) -> Tensor:
+        """(batch, K, S) in the blocks' own precision."""
+        return assemble(self.parts, [block.dense().to(self.device) for block in self.blocks])
+
+    def matrix64(self) -> Tensor:
+        """(batch, K, S) in float64, which is exact for the product of two float32 factors."""
+        size = sum(part.count for part in self.parts)
+        shape, device = (self.examples, self.directions, size), float64_device(self.device)
+        matrix = torch.empty(shape, dtype=torch.float64, device=device)
+        for part, block in self:
+            values = (block.double() if isinstance(block, Factored) else block).dense().to(device)
+            matrix[..., part.columns] = values if isinstance(part.columns, slice) else values.double()
+        return matrix
+
+    def write(self, out: Tensor) -> None:
+        """Fill `out` (batch, K, S), with no copy of a large factored block in between."""
+        for part, block in self:
+            direct = isinstance(part.columns, slice) and not torch.is_grad_enabled()
+            if isinstance(block, Factored) and direct and block.inputs.device == out.device:
+                target = out[..., part.columns].unflatten(2, part.shape)
+                torch.mul(block.cotangents.unsqueeze(3), block.inputs[:, None, None], out=target)
+            else:
+                out[..., part.columns] = block.dense().to(out)

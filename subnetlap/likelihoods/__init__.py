@@ -1,0 +1,8 @@
+"""What the model's outputs mean."""
+
+from .bernoulli import Bernoulli
+from .categorical import Categorical
+from .custom import Likelihood
+from .gaussian import Gaussian, Heteroscedastic
+
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Heteroscedastic", "Likelihood"]

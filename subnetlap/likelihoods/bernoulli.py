@@ -1,0 +1,65 @@
+"""Yes or no for each output: binary and multi-label classification."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ..batches import Batch
+from ..devices import send, to_float64
+from ..errors import SubnetlapError
+from .family import IGNORED, Family, aligned, refuse_bad_target, targets_of, weight_tuple
+from .layout import Layout
+
+
+@dataclass(frozen=True)
+class Bernoulli(Family):
+    """A sigmoid of each logit; what `"bernoulli"` stands for.
+
+    Targets lie in [0, 1] and are shaped like the outputs. `pos_weight`, one number or one for each
+    entry of the last axis, multiplies the log-likelihood of positives. Targets equal to
+    `ignore_index` add nothing.
+    """
+
+    pos_weight: Any = None
+    ignore_index: int = IGNORED
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pos_weight", weight_tuple("pos_weight", self.pos_weight))
+
+    def _targets(self, batch: Batch, layout: Layout) -> Tensor:
+        """(batch, positions, 2): the weights of log p(yes) and of log p(no)."""
+        targets = to_float64(aligned(targets_of(batch), layout.shape))
+        observed = targets != self.ignore_index
+        good = ~observed | ((targets >= 0) & (targets <= 1))
+        refuse_bad_target(good, targets, batch, '"bernoulli" has 2 classes, so targets lie in 0..1')
+        yes, no = targets * observed, (1 - targets) * observed
+        if self.pos_weight is not None:
+            if len(self.pos_weight) not in (1, *layout.shape[-1:]):
+                raise SubnetlapError(
+                    f"pos_weight has {len(self.pos_weight)} entries for outputs of shape "
+                    f"{layout.shape}; give one, or one for each entry of the last axis."
+                )
+            yes = yes * yes.new_tensor(self.pos_weight)
+        return torch.cat([layout.fold(yes), layout.fold(no)], dim=2)
+
+    def _check_outputs(self, f: Tensor, last_operation: str) -> None:
+        if last_operation.startswith(("Sigmoid", "Softmax")):
+            raise SubnetlapError(
+                "The model's outputs are already probabilities; "
+                "remove the final sigmoid or softmax so that it returns logits."
+            )
+
+    def _log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        return (y * logsigmoid(torch.cat([f, -f], dim=2))).sum(dim=(1, 2))
+
+    def _root(self, f: Tensor, y: Tensor) -> Tensor:
+        deviation = ((logsigmoid(f) + logsigmoid(-f)) / 2).exp()
+        return (deviation * y.sum(dim=2, keepdim=True).sqrt()).unsqueeze(3)
+
+    def _draw(self, f: Tensor, layout: Layout, rng: np.random.Generator, noise: float) -> Tensor:
+        uniform = send(torch.from_numpy(rng.random(tuple(f.shape))), f.device)
+        return layout.unfold((uniform < f.sigmoid()).long())

@@ -1,0 +1,127 @@
+"""One of C classes, at one position or at many."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batches import Batch
+from ..devices import send, to_float64
+from ..errors import SubnetlapError
+from .family import (
+    IGNORED,
+    Family,
+    aligned,
+    choose_axis,
+    refuse_bad_target,
+    squeezed,
+    targets_of,
+    weight_tuple,
+)
+from .layout import Layout
+
+
+@dataclass(frozen=True)
+class Categorical(Family):
+    """Softmax over logits or log-probabilities; what `"classification"` stands for.
+
+    Targets are labels, or one-hot or soft rows. `weight` (C,) multiplies the log-likelihood of each
+    class, and labels equal to `ignore_index` add nothing.
+    """
+
+    weight: Any = None
+    ignore_index: int = IGNORED
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight", weight_tuple("weight", self.weight))
+
+    def _axis(self, shape: tuple[int, ...], targets: Tensor | None, given: int | None) -> int:
+        axes = [axis for axis, size in enumerate(shape, 1) if size > 1]
+        if targets is not None and targets.shape[1:] == shape:
+            axes = [axis for axis in axes if _sums_to_one(targets, axis).all()]
+        elif targets is not None:
+            wanted = squeezed(targets.shape[1:])
+            axes = [axis for axis in axes if squeezed(Layout(shape, axis).position_shape) == wanted]
+        per_output = targets is not None and squeezed(targets.shape[1:]) == squeezed(shape)
+        if squeezed(shape) and not (per_output and not axes and 1 in shape):
+            axis = choose_axis(shape, axes, given, "classes")
+            if shape[axis - 1] > 1:
+                return axis
+        raise SubnetlapError(
+            'The model gives one logit, but "classification" needs one for each class; '
+            'use the likelihood "bernoulli".'
+        )
+
+    def _targets(self, batch: Batch, layout: Layout) -> Tensor:
+        """Labels (batch, positions) with −1 for ignored ones, or (batch, positions, C) shares."""
+        targets, classes = targets_of(batch), layout.width
+        if self.weight is not None and len(self.weight) != classes:
+            raise SubnetlapError(f"weight has {len(self.weight)} entries for {classes} classes.")
+        if squeezed(targets.shape[1:]) == squeezed(layout.shape):
+            shares = layout.fold(aligned(to_float64(targets), layout.shape))
+            good = (shares >= 0) & _sums_to_one(shares, 2).unsqueeze(2)
+            rule = 'one-hot or soft labels sum to 1; for several labels at once use "bernoulli"'
+            refuse_bad_target(good, shares, batch, rule)
+            return shares
+        targets = aligned(targets, layout.position_shape).reshape(len(targets), -1)
+        labels = targets.long()
+        ignored = labels == self.ignore_index
+        good = (labels == targets) & (ignored | ((labels >= 0) & (labels < classes)))
+        rule = f"the model has {classes} classes, so labels are whole numbers in 0..{classes - 1}"
+        refuse_bad_target(good, targets, batch, rule)
+        return labels.masked_fill(ignored, -1)
+
+    def _check_outputs(self, f: Tensor, last_operation: str) -> None:
+        # A few logits may sum to one by chance, so small batches need the graph's word as well.
+        certain = f.shape[0] * f.shape[1] >= 4 or last_operation.startswith(("Softmax", "Div", "Exp"))
+        if certain and bool(((f >= 0).all(dim=2) & _sums_to_one(f, 2)).all()):
+            raise SubnetlapError(
+                "The model's outputs are already probabilities (they sum to 1); "
+                "remove the final softmax so that it returns logits."
+            )
+
+    def _class_weights(self, like: Tensor) -> Tensor:
+        weights = np.ones(like.shape[2]) if self.weight is None else np.array(self.weight)
+        return send(torch.from_numpy(weights), like.device)
+
+    def _position_weights(self, f: Tensor, y: Tensor) -> Tensor:
+        """(batch, positions)."""
+        weights = self._class_weights(f)
+        return y @ weights if y.is_floating_point() else weights[y] * (y >= 0)
+
+    def _log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        log_p = f.log_softmax(dim=2)
+        if y.is_floating_point():
+            return (log_p * y * self._class_weights(f)).sum(dim=(1, 2))
+        chosen = log_p.gather(2, y.clamp(min=0).unsqueeze(2)).squeeze(2)
+        return (chosen * self._position_weights(f, y)).sum(dim=1)
+
+    def _rank(self, width: int) -> int:
+        return width - 1
+
+    def _root(self, f: Tensor, y: Tensor) -> Tensor:
+        # Stick-breaking: vector j sets class j against the classes after it. In logarithms it is
+        # exact at any logit gap, where diag(p) − ppᵀ goes indefinite.
+        log_p = f.log_softmax(dim=2)
+        log_tail = log_p.flip(2).logcumsumexp(dim=2).flip(2)
+        root = (log_p.unsqueeze(2) - log_tail[..., 1:, None]).clamp_(max=0).exp_().triu_(1).neg_()
+        root.diagonal(dim1=2, dim2=3).fill_(1)
+        variances = (log_p[..., :-1] + log_tail[..., 1:] - log_tail[..., :-1]).exp()
+        return root.mul_((variances * self._position_weights(f, y).unsqueeze(2)).sqrt().unsqueeze(3))
+
+    def _sketch(self, f: Tensor, y: Tensor, signs: Tensor) -> Tensor:
+        # The root diag(√p) − p√pᵀ, applied without a C × C matrix.
+        p = f.softmax(dim=2).unsqueeze(2)
+        spread = p.sqrt() * signs
+        vectors = spread - p * spread.sum(dim=3, keepdim=True)
+        return vectors * self._position_weights(f, y).sqrt()[..., None, None]
+
+    def _draw(self, f: Tensor, layout: Layout, rng: np.random.Generator, noise: float) -> Tensor:
+        gumbel = send(torch.from_numpy(rng.gumbel(size=tuple(f.shape))), f.device)
+        return (f + gumbel).argmax(dim=2).reshape(len(f), *layout.position_shape)
+
+
+def _sums_to_one(values: Tensor, axis: int) -> Tensor:
+    return (to_float64(values).sum(dim=axis) - 1).abs() < 1e-2  # bfloat16 is this coarse

@@ -1,0 +1,97 @@
+"""A user's own likelihood."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batches import Batch
+from ..devices import to_float64
+from ..errors import SubnetlapError
+from .family import Family, squeezed, targets_of
+from .layout import TOGETHER, Layout
+
+
+@runtime_checkable
+class Likelihood(Protocol):
+    """Any object with `log_prob` is a likelihood. Outputs reach it in float64.
+
+    Two more methods are optional:
+
+    - `hessian_root(outputs, targets)`: V shaped (batch, K, *outputs.shape[1:]), with VᵀV the
+      Hessian (or the Fisher) of −log p for each example. Without it, autograd finds one.
+    - `sample(outputs, generator)`: one target for each example, for `Laplace.sample_targets`.
+    """
+
+    def log_prob(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """log p(targets | outputs), shaped (batch, ...); any further axes are summed."""
+
+
+@dataclass(frozen=True)
+class Custom(Family):
+    """Presents a `Likelihood` to the rest of the package."""
+
+    source: Likelihood
+    shape: tuple[int, ...] = ()  # of one example's output, which the user's methods expect back
+
+    def _axis(self, shape: tuple[int, ...], targets: Tensor | None, given: int | None) -> int:
+        return TOGETHER
+
+    def _targets(self, batch: Batch, layout: Layout) -> Tensor:
+        targets = targets_of(batch).clone()
+        if targets.is_floating_point():
+            targets = to_float64(targets)
+        if squeezed(targets.shape[1:]) == squeezed(layout.shape):
+            # (N,) against (N, 1) would broadcast to (N, N) in the user's formula.
+            return targets.reshape(len(targets), *layout.shape)
+        return targets
+
+    def _log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        values = self.source.log_prob(f.reshape(len(f), *self.shape), y)
+        if values.shape[:1] != f.shape[:1]:
+            raise SubnetlapError(
+                f"log_prob returned shape {tuple(values.shape)} for {len(f)} examples; "
+                "it must keep the examples on axis 0."
+            )
+        return values.reshape(len(f), -1).sum(dim=1)
+
+    def _root(self, f: Tensor, y: Tensor) -> Tensor:
+        if not hasattr(self.source, "hessian_root"):
+            return self._root_by_autograd(f, y)
+        root = self.source.hessian_root(f.reshape(len(f), *self.shape), y)
+        if root.ndim < 2 or (len(root), *root.shape[2:]) != (len(f), *self.shape):
+            raise SubnetlapError(
+                f"hessian_root returned shape {tuple(root.shape)}; "
+                f"it must be {(len(f), 'K', *self.shape)}."
+            )
+        root = root.detach().to(f).reshape(len(f), 1, root.shape[1], -1)
+        return root if root.shape[2] <= f.shape[2] else torch.linalg.qr(root, mode="r").R
+
+    def _root_by_autograd(self, f: Tensor, y: Tensor) -> Tensor:
+        f = f.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(-self._log_prob(f, y).sum(), f, create_graph=True)
+        if not slope.requires_grad:
+            return f.detach().new_zeros(len(f), 1, 1, f.shape[2])
+        rows = [
+            torch.autograd.grad(entry.sum(), f, retain_graph=True, materialize_grads=True)[0]
+            for entry in slope.unbind(dim=2)
+        ]
+        values, vectors = torch.linalg.eigh(torch.stack(rows, dim=2))
+        if bool((values < -1e-9 * values.abs().amax(dim=2, keepdim=True) - 1e-12).any()):
+            raise SubnetlapError(
+                "The likelihood's −log_prob is not convex in the outputs, so it has no GGN. Give "
+                'it a hessian_root method that returns a root of its Fisher, or use curvature="ef".'
+            )
+        return values.clamp(min=0).sqrt().unsqueeze(3) * vectors.mT
+
+    def _draw(self, f: Tensor, layout: Layout, rng: np.random.Generator, noise: float) -> Tensor:
+        if not hasattr(self.source, "sample"):
+            raise SubnetlapError("To draw targets, give the likelihood sample(outputs, generator).")
+        generator = torch.Generator(f.device).manual_seed(int(rng.integers(2**62)))
+        return self.source.sample(layout.unfold(f), generator)
+
+
+def for_layout(family: Family, layout: Layout) -> Family:
+    return replace(family, shape=layout.shape) if isinstance(family, Custom) else family

@@ -1,0 +1,151 @@
+"""Reading a user's data as groups of examples whose size does not depend on the loader's."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from .batches import (
+    Adapter,
+    Batch,
+    check_finite,
+    join,
+    labelled_batch,
+    make_batch,
+    required_arguments,
+    unlabelled_batch,
+)
+from .errors import SubnetlapError
+
+_GROUP_EXAMPLES = 1024
+_GROUP_SHARE_OF_MEMORY = 32
+_PROGRESS_DELAY_SECONDS = 2
+
+
+class Stream:
+    """The user's data with all that is needed to read it. Iterating gives groups of examples."""
+
+    def __init__(
+        self,
+        data: Any,
+        memory_limit: int,
+        progress: bool | None = False,
+        adapter: Adapter | None = None,
+        stop_after: int | None = None,
+    ) -> None:
+        if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+            raise SubnetlapError(
+                f"The data must be an iterable of batches, such as a DataLoader or [(x, y)]; "
+                f"got {type(data).__name__}."
+            )
+        self.data = data
+        self.memory_limit = memory_limit
+        self.progress = progress
+        self.adapter = adapter
+        self.stop_after = stop_after
+
+    @property
+    def one_shot(self) -> bool:
+        return isinstance(self.data, Iterator)
+
+    def labelled(self, task: str, allow_empty: bool = False) -> Iterator[Batch]:
+        """Groups with targets, detached and checked for NaN."""
+        batches = (labelled_batch(item, n).map(Tensor.detach) for n, item in self._items())
+        for group in self._groups(batches, task, allow_empty):
+            check_finite(group)
+            yield group
+
+    def inputs(self, model: nn.Module, task: str) -> Iterator[Batch]:
+        """Groups without targets, from one input or from an iterable of batches."""
+        arity = required_arguments(model)
+        if _is_one_input(self.data, arity):
+            return self._groups(iter([make_batch(self.data)]), task, False)
+        batches = (unlabelled_batch(item, n, arity) for n, item in self._items())
+        return self._groups(batches, task, False)
+
+    def expected_examples(self) -> int | None:
+        """The number of examples, where it is known without reading any."""
+        data = self.data
+        if isinstance(data, Tensor | np.ndarray) and data.ndim:
+            return len(data)
+        plain = isinstance(data, DataLoader) and data.batch_size is not None and not data.drop_last
+        if plain and isinstance(data.sampler, Sized) and self.stop_after is None:
+            return len(data.sampler)
+        return self.stop_after
+
+    def _items(self) -> Iterator[tuple[int, Any]]:
+        # A DataLoader draws a seed for its workers even when it has none.
+        idle_draw = isinstance(self.data, DataLoader) and self.data.num_workers == 0
+        with torch.random.fork_rng(devices=[], enabled=idle_draw):
+            items = iter(self.data)
+        for number, item in enumerate(items):
+            yield number, item if self.adapter is None else self.adapter(item)
+
+    def _groups(self, batches: Iterator[Batch], task: str, allow_empty: bool) -> Iterator[Batch]:
+        seen = 0
+        with tqdm(
+            desc=task,
+            total=self.expected_examples(),
+            unit=" examples",
+            disable=self.progress is False,
+            delay=0 if self.progress else _PROGRESS_DELAY_SECONDS,
+            leave=bool(self.progress),
+        ) as bar:
+            for group in regroup(self._truncated(batches), self.memory_limit):
+                yield group
+                seen += len(group)
+                bar.update(len(group))
+        if not seen and not allow_empty:
+            raise empty_data_error()
+
+    def _truncated(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        left = self.stop_after
+        for batch in batches:
+            if left is not None:
+                batch, left = batch[:left], max(0, left - len(batch))
+            if len(batch):
+                yield batch
+
+
+def empty_data_error() -> SubnetlapError:
+    return SubnetlapError(
+        "The data is empty: it gave no batches with examples. "
+        "An iterator that was read before has nothing left; pass a DataLoader or a list."
+    )
+
+
+def regroup(batches: Iterable[Batch], memory_limit: int) -> Iterator[Batch]:
+    """Join small batches and cut large ones, keeping the order of the examples."""
+    held: list[Batch] = []
+    count = 0
+    for batch in batches:
+        if held and not held[0].can_join(batch):
+            yield join(held)
+            held, count = [], 0
+        affordable = memory_limit // _GROUP_SHARE_OF_MEMORY // batch.example_bytes
+        size = min(_GROUP_EXAMPLES, max(2, affordable))  # the guards need two examples
+        start = 0
+        while count + len(batch) - start >= size:
+            stop = start + size - count
+            yield join([*held, batch[start:stop]])
+            held, count, start = [], 0, stop
+        if start < len(batch):
+            # A loader may refill the same buffer for its next batch.
+            held.append(batch[start:].clone())
+            count += len(batch) - start
+    if held:
+        yield join(held)
+
+
+def _is_one_input(data: Any, arity: int) -> bool:
+    if isinstance(data, Tensor | np.ndarray | Mapping):
+        return True
+    if isinstance(data, tuple):
+        return True
+    # A DataLoader collates the tuple (x1, x2) into a list.
+    arrays = isinstance(data, list) and all(isinstance(item, Tensor | np.ndarray) for item in data)
+    return arrays and len(data) == arity

@@ -1,0 +1,267 @@
+"""Which weights of a model are uncertain."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .devices import CPU, widen
+from .errors import SubnetlapError, UnsupportedModelError
+
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The selected entries of one parameter tensor."""
+
+    position: int  # in model.parameters()
+    name: str
+    shape: tuple[int, ...]
+    entries: Tensor | None  # ascending flat indices into the tensor; None stands for all
+    columns: slice | Tensor  # where those entries lie on the S axis
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def count(self) -> int:
+        return self.size if self.entries is None else len(self.entries)
+
+    def flat_indices(self, device: torch.device = CPU) -> Tensor:
+        if self.entries is None:
+            return torch.arange(self.size, device=device)
+        return self.entries.to(device)
+
+    def to(self, device: torch.device) -> "Part":
+        entries = None if self.entries is None else self.entries.to(device)
+        columns = self.columns if isinstance(self.columns, slice) else self.columns.to(device)
+        return Part(self.position, self.name, self.shape, entries, columns)
+
+    def pick(self, flat: Tensor) -> Tensor:
+        """(..., size) -> (..., count)."""
+        return flat if self.entries is None else flat.index_select(-1, self.entries.to(flat.device))
+
+    def put(self, tensor: Tensor, values: Tensor) -> Tensor:
+        """A copy of `tensor` with `values` (count,) at the selected entries."""
+        values = values.to(tensor.device, tensor.dtype)
+        if self.entries is not None:
+            values = tensor.reshape(-1).index_put((self.entries.to(tensor.device),), values)
+        return values.reshape(self.shape)
+
+
+class Subnet:
+    """S of a model's P weights, in a fixed order that every S axis follows.
+
+    Make one with `Subnet.from_indices`, `Subnet.whole` or a selector from `subnetlap.select`.
+    """
+
+    def __init__(self, shapes: Shapes, parts: Sequence[Part]) -> None:
+        self._shapes = shapes
+        self._parts = tuple(parts)
+
+    @classmethod
+    def from_indices(cls, model: nn.Module, indices: Any) -> "Subnet":
+        """Flat indices into `parameters_to_vector(model.parameters())`, or a mask of length P.
+
+        Frozen tensors count like any other. The order given is kept.
+        """
+        shapes = parameter_shapes(model)
+        starts = _starts(shapes)
+        flat = _checked_indices(indices, starts[-1])
+        order = None if bool(np.all(flat[1:] > flat[:-1])) else np.argsort(flat, kind="stable")
+        ascending = flat if order is None else flat[order]
+        if len(repeats := ascending[1:][ascending[1:] == ascending[:-1]]):
+            raise SubnetlapError(
+                f"Index {repeats[0]} is repeated; give each of 0..{starts[-1] - 1} at most once."
+            )
+        bounds = np.searchsorted(ascending, starts).tolist()
+        parts = []
+        with torch.inference_mode(False):
+            for position, (name, shape) in enumerate(shapes):
+                low, high = bounds[position : position + 2]
+                if low == high:
+                    continue
+                entries = None
+                if high - low < math.prod(shape):
+                    entries = torch.from_numpy(ascending[low:high] - starts[position])
+                columns = slice(low, high) if order is None else torch.from_numpy(order[low:high])
+                parts.append(Part(position, name, shape, entries, columns))
+        return bind(cls(shapes, parts), model)
+
+    @classmethod
+    def whole(cls, model: nn.Module) -> "Subnet":
+        """All P weights, with no table of indices."""
+        return of_tensors(model, range(len(parameter_shapes(model))))
+
+    def __len__(self) -> int:
+        return self._length
+
+    @cached_property
+    def _length(self) -> int:
+        return sum(part.count for part in self._parts)
+
+    @property
+    def indices(self) -> Tensor:
+        """(S,) int64 on the CPU."""
+        starts = _starts(self._shapes)
+        indices = torch.empty(len(self), dtype=torch.int64, device=CPU)
+        for part in self._parts:
+            indices[part.columns] = part.flat_indices() + starts[part.position]
+        return indices
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many weights are selected in each tensor that has any."""
+        return {part.name: part.count for part in self._parts}
+
+    def split(self, model: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
+        """A copy θ (S,) of the selected weights, and every parameter, detached, by name."""
+        rest = {name: weight.detach() for name, weight in model.named_parameters()}
+        parts = bind(self, model)._parts
+        values = [part.pick(rest[part.name].reshape(-1)) for part in parts]
+        return assemble(parts, values), rest
+
+    def combine(self, theta: Tensor, rest: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The parameters for `torch.func.functional_call`, differentiable in θ (S,)."""
+        if theta.shape != (len(self),):
+            raise SubnetlapError(f"theta must have shape ({len(self)},), not {tuple(theta.shape)}.")
+        names, combined = list(rest), dict(rest)
+        for part in self._parts:
+            name = part.name if part.name in rest else names[part.position]
+            combined[name] = part.put(rest[name], theta[part.columns])
+        return combined
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Subnet)
+            and [shape for _, shape in self._shapes] == [shape for _, shape in other._shapes]
+            and torch.equal(self.indices, other.indices)
+        )
+
+    def __hash__(self) -> int:
+        return hash(tuple((part.position, part.count) for part in self._parts))
+
+    def __repr__(self) -> str:
+        width = max(len(part.name) for part in self._parts)
+        lines = [f"  {part.name:<{width}}  {part.count:,} of {part.size:,}" for part in self._parts]
+        return "\n".join([f"Subnet: {len(self):,} of {_starts(self._shapes)[-1]:,} weights", *lines])
+
+
+def parts_of(subnet: Subnet) -> tuple[Part, ...]:
+    return subnet._parts
+
+
+def parameter_shapes(model: nn.Module) -> Shapes:
+    if not isinstance(model, nn.Module):
+        raise SubnetlapError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    named = list(model.named_parameters())
+    if any(nn.parameter.is_lazy(weight) for _, weight in named):
+        raise SubnetlapError("The model has lazy parameters; call it once to create them.")
+    if not any(weight.numel() for _, weight in named):
+        raise SubnetlapError(f"The model has no parameters to select.{quantised_hint(model)}")
+    return tuple((name, tuple(weight.shape)) for name, weight in named)
+
+
+def weight_count(model: nn.Module) -> int:
+    return _starts(parameter_shapes(model))[-1]
+
+
+def quantised_hint(model: nn.Module) -> str:
+    if any("quantized" in type(module).__module__ for module in model.modules()):
+        return " Its quantised layers have no differentiable weights; use the float model."
+    return ""
+
+
+def of_tensors(model: nn.Module, positions: Sequence[int]) -> Subnet:
+    """Whole tensors, by their ascending positions in `model.parameters()`."""
+    shapes = parameter_shapes(model)
+    parts, low = [], 0
+    for position in positions:
+        name, shape = shapes[position]
+        if size := math.prod(shape):
+            parts.append(Part(position, name, shape, None, slice(low, low + size)))
+            low += size
+    return bind(Subnet(shapes, parts), model)
+
+
+def bind(subnet: Any, model: nn.Module) -> Subnet:
+    """`subnet`, or indices, checked against `model` and under that model's tensor names."""
+    if not isinstance(subnet, Subnet):
+        return Subnet.from_indices(model, subnet)
+    shapes = parameter_shapes(model)
+    if [shape for _, shape in shapes] != [shape for _, shape in subnet._shapes]:
+        raise SubnetlapError(
+            "The subnet was made for a model with other parameter shapes; select it on this one."
+        )
+    weights = list(model.parameters())
+    for part in subnet._parts:
+        weight = weights[part.position]
+        if not is_plain_float(weight):
+            raise UnsupportedModelError(
+                f"{part.name} is quantised or not a plain floating-point tensor ({weight.dtype}, "
+                f"{type(weight).__name__}), so it has no usable gradient. Leave it out of the "
+                "subnet, or use the float model."
+            )
+    if shapes == subnet._shapes:
+        return subnet
+    parts = subnet._parts
+    return Subnet(
+        shapes, [Part(p.position, shapes[p.position][0], p.shape, p.entries, p.columns) for p in parts]
+    )
+
+
+def is_plain_float(weight: Tensor) -> bool:
+    plain = type(weight.detach()) is Tensor and weight.layout == torch.strided
+    return plain and weight.is_floating_point() and weight.element_size() > 1
+
+
+def assemble(parts: Sequence[Part], values: Sequence[Tensor]) -> Tensor:
+    """Join one (..., count) tensor per part into a new (..., S) one, in the subnet's order."""
+    joined = torch.cat(list(values), dim=-1)
+    if isinstance(parts[0].columns, slice):
+        return joined
+    columns = torch.cat([part.columns for part in parts if isinstance(part.columns, Tensor)])
+    return joined.index_select(-1, columns.to(joined.device).argsort())
+
+
+def magnitudes(weight: Tensor, name: str) -> Tensor:
+    """|weight|, flat, refusing values that have no order."""
+    flat = widen(weight.detach()).reshape(-1).abs()
+    if len(flat) and not flat.max().isfinite():
+        raise SubnetlapError(f"{name} holds NaN or infinity; load finite weights.")
+    return flat
+
+
+def _starts(shapes: Shapes) -> list[int]:
+    return [0, *accumulate(math.prod(shape) for _, shape in shapes)]
+
+
+def _checked_indices(indices: Any, total: int) -> np.ndarray:
+    valid = f"the valid range is 0..{total - 1}, as the model has {total} weights"
+    if isinstance(indices, Tensor):
+        indices = indices.detach().to(CPU).numpy()
+    flat = np.asarray(indices)
+    if flat.size == 0:
+        raise SubnetlapError(f"The indices are empty; select at least one weight ({valid}).")
+    if flat.ndim != 1 or flat.dtype.kind not in "biu":
+        raise SubnetlapError(
+            "A subnet must be a Subnet, a 1-D array of integer indices or a boolean mask; "
+            f"got {type(indices).__name__} of {flat.dtype} with shape {flat.shape}."
+        )
+    if flat.dtype.kind == "b":
+        if len(flat) != total:
+            raise SubnetlapError(f"The mask has {len(flat)} entries; it needs {total}, one a weight.")
+        return _checked_indices(np.flatnonzero(flat), total)
+    for extreme in (flat.min(), flat.max()):
+        if not 0 <= int(extreme) < total:
+            kind = "negative" if extreme < 0 else "out of range"
+            raise SubnetlapError(f"Index {extreme} is {kind}; {valid}.")
+    return flat.astype(np.int64, copy=False)
