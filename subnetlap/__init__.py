@@ -1,3 +1,54 @@
-from .errors import *
+"""Exact, fast subnetwork Laplace uncertainty for trained PyTorch models."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from . import gradients, likelihoods, select
+from .curvature.gramian import gramian
+from .errors import (
+    CheckpointError,
+    StalePosteriorError,
+    SubnetlapError,
+    SubnetlapWarning,
+    TooLargeError,
+    UnsupportedModelError,
+)
 from .jacobians.front import jacobian, plan
+from .jacobians.plan import Plan
+from .jacobians.rules.registry import register_rule
+from .laplace import Laplace, fit, load
+from .predictive.prediction import Prediction
 from .subnet import Subnet
+
+if TYPE_CHECKING:
+    from . import laplace_torch, metrics, nn, plot  # noqa: F401
+
+__all__ = [
+    "CheckpointError",
+    "Laplace",
+    "Plan",
+    "Prediction",
+    "StalePosteriorError",
+    "Subnet",
+    "SubnetlapError",
+    "SubnetlapWarning",
+    "TooLargeError",
+    "UnsupportedModelError",
+    "fit",
+    "gradients",
+    "gramian",
+    "jacobian",
+    "likelihoods",
+    "load",
+    "plan",
+    "register_rule",
+    "select",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These bring laplace-torch, torchmetrics or matplotlib with them, so they load on first use.
+    if name in ("laplace_torch", "metrics", "nn", "plot"):
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from .devices import send
+from .devices import CPU, send
 from .errors import SubnetlapError
 
 Adapter = Callable[[Any], Any]
@@ -58,6 +58,9 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         """Move the inputs. Targets stay, so that checking them never waits for a device."""
         return self.map(lambda tensor: send(tensor, device))
+
+    def on_host(self) -> "Batch":
+        return replace(self.to(CPU), targets=None if self.targets is None else self.targets.to(CPU))
 
     def clone(self) -> "Batch":
         targets = None if self.targets is None else self.targets.clone()
@@ -168,7 +171,9 @@ def required_arguments(model: nn.Module) -> int:
     except (TypeError, ValueError):
         schema = getattr(model.forward, "schema", None)  # TorchScript
         return sum(not a.has_default_value() for a in schema.arguments[1:]) if schema else 1
-    return max(1, sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters))
+    return max(
+        1, sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+    )
 
 
 def first_bad_row(good: Tensor) -> int | None:
@@ -218,7 +223,9 @@ def _targets(targets: Any, number: int) -> Tensor:
         if isinstance(targets, np.ndarray):
             targets = _from_numpy(targets)
     if not isinstance(targets, Tensor):
-        raise SubnetlapError(f"The targets of batch {number} are not one array of numbers. {_FORMS}")
+        raise SubnetlapError(
+            f"The targets of batch {number} are not one array of numbers. {_FORMS}"
+        )
     return targets.detach()
 
 

@@ -54,17 +54,21 @@ class Stream:
 
     def labelled(self, task: str, allow_empty: bool = False) -> Iterator[Batch]:
         """Groups with targets, detached and checked for NaN."""
-        batches = (labelled_batch(item, n).map(Tensor.detach) for n, item in self._items())
+        batches = (labelled_batch(item, n).map(Tensor.detach) for n, item in self.items())
         for group in self._groups(batches, task, allow_empty):
             check_finite(group)
             yield group
 
-    def inputs(self, model: nn.Module, task: str) -> Iterator[Batch]:
+    def inputs(self, model: nn.Module, task: str, keep_graph: bool = False) -> Iterator[Batch]:
         """Groups without targets, from one input or from an iterable of batches."""
         arity = required_arguments(model)
-        if _is_one_input(self.data, arity):
-            return self._groups(iter([make_batch(self.data)]), task, False)
-        batches = (unlabelled_batch(item, n, arity) for n, item in self._items())
+        batches = (
+            iter([make_batch(self.data)])
+            if _is_one_input(self.data, arity)
+            else (unlabelled_batch(item, n, arity) for n, item in self.items())
+        )
+        if not keep_graph:
+            batches = (batch.map(Tensor.detach) for batch in batches)
         return self._groups(batches, task, False)
 
     def expected_examples(self) -> int | None:
@@ -77,7 +81,7 @@ class Stream:
             return len(data.sampler)
         return self.stop_after
 
-    def _items(self) -> Iterator[tuple[int, Any]]:
+    def items(self) -> Iterator[tuple[int, Any]]:
         # A DataLoader draws a seed for its workers even when it has none.
         idle_draw = isinstance(self.data, DataLoader) and self.data.num_workers == 0
         with torch.random.fork_rng(devices=[], enabled=idle_draw):
@@ -87,14 +91,7 @@ class Stream:
 
     def _groups(self, batches: Iterator[Batch], task: str, allow_empty: bool) -> Iterator[Batch]:
         seen = 0
-        with tqdm(
-            desc=task,
-            total=self.expected_examples(),
-            unit=" examples",
-            disable=self.progress is False,
-            delay=0 if self.progress else _PROGRESS_DELAY_SECONDS,
-            leave=bool(self.progress),
-        ) as bar:
+        with progress_bar(task, self.expected_examples(), self.progress) as bar:
             for group in regroup(self._truncated(batches), self.memory_limit):
                 yield group
                 seen += len(group)
@@ -109,6 +106,19 @@ class Stream:
                 batch, left = batch[:left], max(0, left - len(batch))
             if len(batch):
                 yield batch
+
+
+def progress_bar(task: str, examples: int | None, progress: bool | None) -> "tqdm[Any]":
+    delay = 0 if progress else _PROGRESS_DELAY_SECONDS
+    hidden = progress is not None and not progress
+    return tqdm(
+        desc=task,
+        total=examples,
+        unit=" examples",
+        disable=hidden,
+        delay=delay,
+        leave=bool(progress),
+    )
 
 
 def empty_data_error() -> SubnetlapError:
@@ -142,9 +152,7 @@ def regroup(batches: Iterable[Batch], memory_limit: int) -> Iterator[Batch]:
 
 
 def _is_one_input(data: Any, arity: int) -> bool:
-    if isinstance(data, Tensor | np.ndarray | Mapping):
-        return True
-    if isinstance(data, tuple):
+    if isinstance(data, Tensor | np.ndarray | Mapping | tuple):
         return True
     # A DataLoader collates the tuple (x1, x2) into a list.
     arrays = isinstance(data, list) and all(isinstance(item, Tensor | np.ndarray) for item in data)

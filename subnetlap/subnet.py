@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .devices import CPU, widen
+from .devices import CPU
 from .errors import SubnetlapError, UnsupportedModelError
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -152,7 +152,9 @@ class Subnet:
     def __repr__(self) -> str:
         width = max(len(part.name) for part in self._parts)
         lines = [f"  {part.name:<{width}}  {part.count:,} of {part.size:,}" for part in self._parts]
-        return "\n".join([f"Subnet: {len(self):,} of {_starts(self._shapes)[-1]:,} weights", *lines])
+        return "\n".join(
+            [f"Subnet: {len(self):,} of {_starts(self._shapes)[-1]:,} weights", *lines]
+        )
 
 
 def parts_of(subnet: Subnet) -> tuple[Part, ...]:
@@ -214,7 +216,8 @@ def bind(subnet: Any, model: nn.Module) -> Subnet:
         return subnet
     parts = subnet._parts
     return Subnet(
-        shapes, [Part(p.position, shapes[p.position][0], p.shape, p.entries, p.columns) for p in parts]
+        shapes,
+        [Part(p.position, shapes[p.position][0], p.shape, p.entries, p.columns) for p in parts],
     )
 
 
@@ -230,14 +233,6 @@ def assemble(parts: Sequence[Part], values: Sequence[Tensor]) -> Tensor:
         return joined
     columns = torch.cat([part.columns for part in parts if isinstance(part.columns, Tensor)])
     return joined.index_select(-1, columns.to(joined.device).argsort())
-
-
-def magnitudes(weight: Tensor, name: str) -> Tensor:
-    """|weight|, flat, refusing values that have no order."""
-    flat = widen(weight.detach()).reshape(-1).abs()
-    if len(flat) and not flat.max().isfinite():
-        raise SubnetlapError(f"{name} holds NaN or infinity; load finite weights.")
-    return flat
 
 
 def _starts(shapes: Shapes) -> list[int]:
@@ -258,7 +253,9 @@ def _checked_indices(indices: Any, total: int) -> np.ndarray:
         )
     if flat.dtype.kind == "b":
         if len(flat) != total:
-            raise SubnetlapError(f"The mask has {len(flat)} entries; it needs {total}, one a weight.")
+            raise SubnetlapError(
+                f"The mask has {len(flat)} entries; it needs {total}, one a weight."
+            )
         return _checked_indices(np.flatnonzero(flat), total)
     for extreme in (flat.min(), flat.max()):
         if not 0 <= int(extreme) < total:

@@ -29,7 +29,9 @@ class Footprint:
     def of(cls, recording: Recording) -> "Footprint":
         uses = recording.uses
         positions = [use.part.position for use in uses]
-        unfactored = [u for u in uses if u.reducer.factor is None or positions.count(u.part.position) > 1]
+        unfactored = [
+            u for u in uses if u.reducer.factor is None or positions.count(u.part.position) > 1
+        ]
         scratch = max((use.reducer.scratch for use in unfactored), default=0)
         deferred = max((use.part.count for use in unfactored if use.keeps_cotangent), default=0)
         readings = sum(use.slot.numel() for use in uses)
@@ -78,7 +80,7 @@ def divide(
     if "functional" in assigned:
         fixed += functional_bytes(survey, assigned["functional"], itemsize)
         row += 16 * survey.outputs.numel()
-    one_tangent = 6 * survey.largest_bytes + survey.activation_bytes // 4
+    one_tangent = _tangent_bytes(survey)
     if "forward" in assigned:
         fixed += one_tangent
 
@@ -100,3 +102,23 @@ def divide(
     if on_cpu:
         forward = min(forward, max(1, _CPU_ACTIVATION_BYTES // (examples * survey.largest_bytes)))
     return Budget(examples, directions, min(backward, _MOST_AT_ONCE), min(forward, _MOST_AT_ONCE))
+
+
+def divide_for_samples(
+    limit: int, survey: Survey, parts: Sequence[Part], itemsize: int
+) -> tuple[int, int]:
+    """Examples in a chunk, and samples of the weights to push through it at once."""
+    usable = int(limit * _USABLE_SHARE)
+    one_tangent = _tangent_bytes(survey) + 96 * survey.outputs.numel()
+    together = max(1, usable // 2 // one_tangent)
+    if survey.outputs.is_cpu:
+        together = min(together, max(1, _CPU_ACTIVATION_BYTES // survey.largest_bytes))
+    weights = 2 * itemsize * sum(part.size for part in parts)
+    # Samples that go together share the primal pass, but each needs its own copy of the weights.
+    width = max(1, min(8, together, usable // 2 // weights))
+    return 1 if survey.branches else together // width, width
+
+
+def _tangent_bytes(survey: Survey) -> int:
+    """Forward mode keeps no graph, only a few activations and their tangents."""
+    return 6 * survey.largest_bytes + survey.activation_bytes // 4

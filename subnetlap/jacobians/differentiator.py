@@ -131,6 +131,13 @@ class Session:
 
         return compute
 
+    def supports_forward_mode(self, group: Batch) -> bool:
+        if self.planner.engine not in ("auto", "forward"):
+            return False
+        parts = self.planner.parts
+        faults = self.planner.faults(self.sandbox, self.reference(group), "forward", parts)
+        return not faults
+
     def prepare(self, group: Batch, demand: Demand) -> tuple[dict[str, list[Part]], Budget]:
         found, limit = self.survey(group), self.owner.memory_limit // self._shrink
         reference = self.reference(group)
@@ -150,12 +157,17 @@ class Session:
         while start < len(group):
             place = slice(start, min(len(group), start + budget.examples))
             try:
-                chunk = self._chunk(group[place].to(self.sandbox.device), place, aim, assigned, budget)
+                chunk = self._chunk(
+                    group[place].to(self.sandbox.device), place, aim, assigned, budget
+                )
             except torch.OutOfMemoryError:
                 if budget.examples == 1 and budget.directions <= demand.multiple:
                     raise
                 chunk, smaller = None, budget
-                while (smaller.examples, smaller.directions) == (budget.examples, budget.directions):
+                while (smaller.examples, smaller.directions) == (
+                    budget.examples,
+                    budget.directions,
+                ):
                     self._shrink *= 2
                     smaller = self.prepare(group, demand)[1]
             if chunk is None:
@@ -175,7 +187,9 @@ class Session:
         self, batch: Batch, place: slice, aim: Aim, assigned: dict[str, list[Part]], budget: Budget
     ) -> Chunk | None:
         """None if a guard failed on this batch, and the plan has to be made again."""
-        recording = Recording(self.sandbox, batch, assigned.get("layerwise", []), self.differentiable)
+        recording = Recording(
+            self.sandbox, batch, assigned.get("layerwise", []), self.differentiable
+        )
         graph = recording.graph
         unchecked = graph.routes or graph.signature not in self.planner.attributed
         if len(batch) > 1 and recording.uses and unchecked:

@@ -15,7 +15,9 @@ from .functional import run_with, selected_values
 from .sandbox import Sandbox, quietly
 
 
-def push(sandbox: Sandbox, batch: Batch, parts: Sequence[Part], tangents: Sequence[Tensor]) -> Tensor:
+def push(
+    sandbox: Sandbox, batch: Batch, parts: Sequence[Part], tangents: Sequence[Tensor]
+) -> Tensor:
     """J t, shaped (n, batch, ...), for n tangents given as one (n, count) tensor per part."""
     values = tuple(value.clone() for value in selected_values(sandbox, parts))
 
@@ -25,7 +27,9 @@ def push(sandbox: Sandbox, batch: Batch, parts: Sequence[Part], tangents: Sequen
     def along(*tangent: Tensor) -> Tensor:
         return torch.func.jvp(model, values, tangent)[1]
 
-    tangents = [t.to(value.dtype).to(value.device) for t, value in zip(tangents, values, strict=True)]
+    tangents = [
+        t.to(value.dtype).to(value.device) for t, value in zip(tangents, values, strict=True)
+    ]
     with quietly(), sdpa_kernel(SDPBackend.MATH):
         return torch.vmap(along, randomness="same")(*tangents)
 
@@ -40,7 +44,9 @@ def forward_rows(
     return torch.cat([directions.project(push(sandbox, batch, [part], [t])) for t in units], dim=2)
 
 
-def _as_in_reverse_mode(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _as_in_reverse_mode(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Forward mode ignores two things that stop a gradient: no_grad, and a padding row."""
     result = func(*args, **kwargs)
     if func is F.embedding and kwargs.get("padding_idx") is not None:

@@ -52,8 +52,8 @@ def plan(
     return differentiator.plan
 
 
-def one_batch(x: Any, y: Any = None) -> Batch:
-    batch = make_batch(x, y)
+def one_batch(x: Any) -> Batch:
+    batch = make_batch(x).map(Tensor.detach)
     if not len(batch):
         raise empty_data_error()
     return batch

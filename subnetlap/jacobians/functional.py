@@ -52,5 +52,7 @@ def functional_rows(
         return torch.vmap(backward, chunk_size=DIRECTIONS_AT_ONCE)(cotangents)
 
     with quietly(), sdpa_kernel(SDPBackend.MATH):
-        rows = torch.vmap(one_example, in_dims=(0, 1))(batch.tensors, directions.cotangents(outputs))
+        rows = torch.vmap(one_example, in_dims=(0, 1))(
+            batch.tensors, directions.cotangents(outputs)
+        )
     return [widen(block) for block in rows]

@@ -10,7 +10,18 @@ from ..errors import UnsupportedModelError
 
 # Operations that can move examples around by their values, so that one check says little about
 # the next batch. Those in the second group do so only along axis 0.
-_ROUTING = ("Index", "Gather", "Scatter", "Sort", "Topk", "Take", "Put", "Masked", "Pack", "Embedding")
+_ROUTING = (
+    "Index",
+    "Gather",
+    "Scatter",
+    "Sort",
+    "Topk",
+    "Take",
+    "Put",
+    "Masked",
+    "Pack",
+    "Embedding",
+)
 _CUTTING = ("Select", "Slice", "Unbind", "Split", "Narrow", "Roll", "Flip")
 _HARMLESS = ("MaskedFill", "_Tap")
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "_Tap")

@@ -39,7 +39,9 @@ class Tolerance:
 def pick_probe(batch: Batch) -> tuple[Batch, bool]:
     """Two examples free of NaN, or all there are; and whether they are two that differ."""
     flat = [t[:_SEARCH].detach().reshape(min(len(t), _SEARCH), -1) for t in batch.tensors]
-    clean = torch.stack([(t == t).all(dim=1) & (t != torch.inf).all(dim=1) for t in flat]).all(dim=0)
+    clean = torch.stack([(t == t).all(dim=1) & (t != torch.inf).all(dim=1) for t in flat]).all(
+        dim=0
+    )
     rows = clean.nonzero().flatten().tolist()
     if len(rows) < 2 and len(batch) > _SEARCH:
         return pick_probe(batch[_SEARCH:])
@@ -83,7 +85,9 @@ class Reference:
     The examples' weights differ, so an engine that credits the wrong example cannot pass.
     """
 
-    def __init__(self, sandbox: Sandbox, probe: Batch, parts: Sequence[Part], rounding: float) -> None:
+    def __init__(
+        self, sandbox: Sandbox, probe: Batch, parts: Sequence[Part], rounding: float
+    ) -> None:
         self.probe = probe
         self.tolerance = Tolerance.at(rounding).gradients
         replacements, slots = tapped_weights(sandbox, parts)
@@ -114,7 +118,9 @@ class Reference:
         gap = sides[0] - sides[1] if len(sides) == 2 else sides[0] if sides else None
         return gap is None or float(gap.norm()) <= self._allowance(part)
 
-    def agrees_along(self, parts: Sequence[Part], tangents: Sequence[Tensor], change: Tensor) -> bool:
+    def agrees_along(
+        self, parts: Sequence[Part], tangents: Sequence[Tensor], change: Tensor
+    ) -> bool:
         """`change` (1, examples, ...) is forward mode's J t, for one (1, count) tangent per part."""
         rows = self.direction.project(change).flatten()
         gap = float(_clean(self.weights.to(rows) @ rows))

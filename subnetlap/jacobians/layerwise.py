@@ -113,7 +113,9 @@ class Recording:
             self._audit.norms = None
         return norms
 
-    def _handle(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _handle(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         signature = SIGNATURES.get(func)
         if signature is not None and torch.is_grad_enabled():
             arguments = dict(zip(signature.parameters, args, strict=False)) | kwargs
@@ -123,7 +125,9 @@ class Recording:
                 if id(arguments.get(name)) in self._watched
             }
             if claimed:
-                arguments |= {name: self.sandbox.constants[p.position] for name, p in claimed.items()}
+                arguments |= {
+                    name: self.sandbox.constants[p.position] for name, p in claimed.items()
+                }
                 constant_args = tuple(arguments[name] for name in signature.parameters[: len(args)])
                 output = self._execute(func, constant_args, {key: arguments[key] for key in kwargs})
                 rules = [(part, signature.rules[name]) for name, part in claimed.items()]
@@ -131,7 +135,9 @@ class Recording:
                     return tapped
         return self._execute(func, args, kwargs)
 
-    def _execute(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _execute(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         return self.execute(func, args, kwargs) if self.execute else func(*args, **kwargs)
 
     def _tap(
@@ -176,7 +182,9 @@ class Recording:
         parts = {name: self._watched[id(weight)] for name, weight in own.items()}
         with torch.set_grad_enabled(self.differentiable):
             inputs = tuple(item.clone() if isinstance(item, Tensor) else item for item in args)
-        constants: dict[str, Any] = {n: self.sandbox.constants[p.position] for n, p in parts.items()}
+        constants: dict[str, Any] = {
+            n: self.sandbox.constants[p.position] for n, p in parts.items()
+        }
         layer._parameters.update(constants)
         try:
             output = forward(*args)
@@ -207,7 +215,9 @@ def _block(terms: list[tuple[Use, Tensor]]) -> Block:
     """The sum over a tensor's uses, each with its readings (K, ...)."""
     (use, readings), *others = terms
     if not others and (factor := use.reducer.factor) is not None:
-        return Factored(factor, widen(readings).reshape(len(readings), len(factor), -1).transpose(0, 1))
+        return Factored(
+            factor, widen(readings).reshape(len(readings), len(factor), -1).transpose(0, 1)
+        )
 
     def rows_of(use: Use, readings: Tensor) -> Tensor:
         if not use.keeps_cotangent:

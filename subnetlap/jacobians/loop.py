@@ -15,7 +15,9 @@ from .sandbox import Sandbox
 from .taps import new_slot, pull, tap
 
 
-def tapped_weights(sandbox: Sandbox, parts: Sequence[Part]) -> tuple[dict[int, Tensor], list[Tensor]]:
+def tapped_weights(
+    sandbox: Sandbox, parts: Sequence[Part]
+) -> tuple[dict[int, Tensor], list[Tensor]]:
     """Weights whose whole gradients are cut down to the selected entries as soon as they exist."""
     replacements, slots = {}, []
     for part in parts:
@@ -36,7 +38,9 @@ def loop_rows(
             one = slice(example, example + 1)
             outputs = sandbox.run(batch[one])
             read_graph(outputs)  # refuses what even plain autograd gets wrong
-            for index, reading in enumerate(pull(outputs, slots, directions.examples(one), 1, graph)):
+            for index, reading in enumerate(
+                pull(outputs, slots, directions.examples(one), 1, graph)
+            ):
                 if reading is not None:
                     if (block := rows[index]) is None:
                         block = rows[index] = reading.new_zeros(len(batch), *reading.shape)

@@ -141,14 +141,20 @@ class Planner:
             parts = [part for part in parts if part not in unused]
         with failures_as_faults(parts, faults):
             if engine == "functional" and parts:
-                rows = functional_rows(sandbox, probe, parts, reference.direction, reference.outputs)
+                rows = functional_rows(
+                    sandbox, probe, parts, reference.direction, reference.outputs
+                )
                 agree = [reference.agrees(*pair) for pair in zip(parts, rows, strict=True)]
             else:
                 rng = np.random.default_rng(0)
                 tangents = [torch.from_numpy(rng.standard_normal((1, p.count))) for p in parts]
                 change = push(sandbox, probe, parts, tangents) if parts else None
-                agree = [change is None or reference.agrees_along(parts, tangents, change)] * len(parts)
-            faults |= {part.position: _MISMATCH for part, ok in zip(parts, agree, strict=True) if not ok}
+                agree = [change is None or reference.agrees_along(parts, tangents, change)] * len(
+                    parts
+                )
+            faults |= {
+                part.position: _MISMATCH for part, ok in zip(parts, agree, strict=True) if not ok
+            }
         return faults
 
 

@@ -74,7 +74,19 @@ class Rows:
 
     def settled(self) -> "Rows":
         """With no deferred blocks: worth keeping, or reading twice."""
-        return self.with_blocks([Dense(b.dense()) if isinstance(b, Deferred) else b for b in self.blocks])
+        return self.with_blocks(
+            [Dense(b.dense()) if isinstance(b, Deferred) else b for b in self.blocks]
+        )
+
+    def select(self, examples: slice | Tensor) -> "Rows":
+        count = len(range(self.examples)[examples] if isinstance(examples, slice) else examples)
+        blocks = [_map(block, lambda tensor: tensor[examples]) for block in self.blocks]
+        return Rows(self.parts, blocks, count, self.directions, self.device)
+
+    def to(self, device: torch.device) -> "Rows":
+        blocks = [_map(block, lambda tensor: tensor.to(device)) for block in self.blocks]
+        parts = [part.to(device) for part in self.parts]
+        return Rows(parts, blocks, self.examples, self.directions, device)
 
     def matrix(self) -> Tensor:
         """(batch, K, S) in the blocks' own precision."""
@@ -87,7 +99,9 @@ class Rows:
         matrix = torch.empty(shape, dtype=torch.float64, device=device)
         for part, block in self:
             values = (block.double() if isinstance(block, Factored) else block).dense().to(device)
-            matrix[..., part.columns] = values if isinstance(part.columns, slice) else values.double()
+            matrix[..., part.columns] = (
+                values if isinstance(part.columns, slice) else values.double()
+            )
         return matrix
 
     def write(self, out: Tensor) -> None:
@@ -99,3 +113,9 @@ class Rows:
                 torch.mul(block.cotangents.unsqueeze(3), block.inputs[:, None, None], out=target)
             else:
                 out[..., part.columns] = block.dense().to(out)
+
+
+def _map(block: Block, function: Callable[[Tensor], Tensor]) -> Block:
+    if isinstance(block, Factored):
+        return Factored(function(block.inputs), function(block.cotangents))
+    return Dense(function(block.dense()))

@@ -134,6 +134,18 @@ def sandboxed(model: nn.Module) -> Iterator[Sandbox]:
         yield Sandbox(model, stack)
 
 
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Undo what foreign code does to the model's modes, attributes and gradients."""
+    with ExitStack() as stack:
+        stack.enter_context(lock_for(model))
+        for module in model.modules():
+            _keep(module, stack)
+        for weight in model.parameters():
+            _set(stack, weight, "grad", None)
+        yield
+
+
 def lock_for(model: nn.Module) -> threading.RLock:
     """Two threads that swapped one model's weights at once would restore each other's."""
     return _LOCKS.setdefault(model, threading.RLock())

@@ -48,7 +48,9 @@ def survey(sandbox: Sandbox, batch: Batch, selected: set[int]) -> Survey:
 def _survey_script(sandbox: Sandbox, batch: Batch, result: Survey) -> None:
     """TorchScript runs out of the watcher's sight, so ask its code and autograd."""
     scripts = [module for module in sandbox.modules if isinstance(module, torch.jit.ScriptModule)]
-    code = "".join(str(getattr(module, "graph", "")) for module in scripts if hasattr(module, "forward"))
+    code = "".join(
+        str(getattr(module, "graph", "")) for module in scripts if hasattr(module, "forward")
+    )
     result.opaque_branches = any(f"aten::{read}(" in code for read in ("Bool", "item", "Float"))
     result.branches |= result.opaque_branches
     weights = {weight.untyped_storage().data_ptr() for weight in sandbox.constants}
@@ -74,7 +76,9 @@ class _Watcher:
         self.derived: dict[int, tuple[Tensor, bool]] = {}
         self.storages: set[int] = set()
 
-    def __call__(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         name = getattr(func, "__name__", "")
         tensors = list(_tensors((args, tuple(kwargs.values()))))
         marks = [self.derived[id(tensor)][1] for tensor in tensors if id(tensor) in self.derived]

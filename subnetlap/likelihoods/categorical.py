@@ -75,7 +75,9 @@ class Categorical(Family):
 
     def _check_outputs(self, f: Tensor, last_operation: str) -> None:
         # A few logits may sum to one by chance, so small batches need the graph's word as well.
-        certain = f.shape[0] * f.shape[1] >= 4 or last_operation.startswith(("Softmax", "Div", "Exp"))
+        certain = f.shape[0] * f.shape[1] >= 4 or last_operation.startswith(
+            ("Softmax", "Div", "Exp")
+        )
         if certain and bool(((f >= 0).all(dim=2) & _sums_to_one(f, 2)).all()):
             raise SubnetlapError(
                 "The model's outputs are already probabilities (they sum to 1); "
@@ -109,7 +111,9 @@ class Categorical(Family):
         root = (log_p.unsqueeze(2) - log_tail[..., 1:, None]).clamp_(max=0).exp_().triu_(1).neg_()
         root.diagonal(dim1=2, dim2=3).fill_(1)
         variances = (log_p[..., :-1] + log_tail[..., 1:] - log_tail[..., :-1]).exp()
-        return root.mul_((variances * self._position_weights(f, y).unsqueeze(2)).sqrt().unsqueeze(3))
+        return root.mul_(
+            (variances * self._position_weights(f, y).unsqueeze(2)).sqrt().unsqueeze(3)
+        )
 
     def _sketch(self, f: Tensor, y: Tensor, signs: Tensor) -> Tensor:
         # The root diag(√p) − p√pᵀ, applied without a C × C matrix.

@@ -22,7 +22,9 @@ class Family(ABC):
     Its methods are internal. Targets y are what `_targets` returned. A noise is taken to be 1.
     """
 
-    def _axis(self, shape: tuple[int, ...], targets: Tensor | None, given: int | None) -> int | None:
+    def _axis(
+        self, shape: tuple[int, ...], targets: Tensor | None, given: int | None
+    ) -> int | None:
         """The `Layout.axis` for outputs shaped (batch, *shape)."""
         return None
 
@@ -93,7 +95,9 @@ def choose_axis(shape: tuple[int, ...], fitting: list[int], given: int | None, w
     outputs = f"outputs shaped {('batch', *shape)}"
     if given is not None:
         if not isinstance(given, int) or not 1 <= abs(given) <= len(shape):
-            raise SubnetlapError(f"class_dim={given!r} is not an axis after the batch in {outputs}.")
+            raise SubnetlapError(
+                f"class_dim={given!r} is not an axis after the batch in {outputs}."
+            )
         return given % (len(shape) + 1)
     if len(shape) == 1:
         return 1

@@ -82,7 +82,9 @@ class Heteroscedastic(Family):
 
     def _targets(self, batch: Batch, layout: Layout) -> Tensor:
         assert layout.axis is not None
-        return layout.fold(to_float64(aligned(targets_of(batch), _halved(layout.shape, layout.axis))))
+        return layout.fold(
+            to_float64(aligned(targets_of(batch), _halved(layout.shape, layout.axis)))
+        )
 
     def _log_prob(self, f: Tensor, y: Tensor) -> Tensor:
         mean, log_variance = f.chunk(2, dim=2)

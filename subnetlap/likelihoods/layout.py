@@ -25,7 +25,9 @@ class Layout:
     def position_shape(self) -> tuple[int, ...]:
         if self.axis is None:
             return self.shape
-        return () if self.axis == TOGETHER else self.shape[: self.axis - 1] + self.shape[self.axis :]
+        return (
+            () if self.axis == TOGETHER else self.shape[: self.axis - 1] + self.shape[self.axis :]
+        )
 
     @property
     def positions(self) -> int:

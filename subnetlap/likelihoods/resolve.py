@@ -44,3 +44,19 @@ def with_noise(family: Family, noise_std: Any) -> tuple[Family, float]:
     if noise.numel() == 1:
         return Gaussian(), float(noise)
     return Gaussian(_pattern=noise.tolist()), 1.0
+
+
+def noise_factor(family: Family, noise_std: Any) -> float:
+    """The factor that turns the noise built into a fitted `family` into `noise_std`."""
+    other, factor = with_noise(family, noise_std)
+    if not isinstance(family, Gaussian) or not isinstance(other, Gaussian):
+        return factor
+    old, new = (host_values("noise_std", each._pattern) for each in (family, other))
+    if old.shape == new.shape or not (old.ndim and new.ndim):
+        ratios = factor * new / old
+        if ratios.max() <= ratios.min() * (1 + 1e-6):
+            return float(ratios.mean())
+    raise SubnetlapError(
+        "noise_std can change by a common factor only, as its proportions between the outputs are "
+        "part of the curvature; fit again for others."
+    )

@@ -93,7 +93,9 @@ def _weight(call: Call, transposed: bool) -> Reducer:
 
 
 # How to read the wide side, how to read the narrow side, and how to pair the two into rows.
-_Route = tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]]
+_Route = tuple[
+    Callable[[Tensor], Tensor], Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]
+]
 
 
 def _gathered(call: Call, geometry: Geometry, grid: Sequence[int]) -> _Route:

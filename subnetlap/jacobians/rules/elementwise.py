@@ -21,7 +21,9 @@ def trailing(call: Call, multiplier: Tensor | None = None) -> Reducer:
     if multiplier is None:
         return Reducer(lambda delta: sum_positions(selected(delta)), 0, call.output.numel())
     kept = selected(multiplier)
-    return Reducer(lambda delta: sum_positions(selected(delta) * kept), kept.numel(), 2 * kept.numel())
+    return Reducer(
+        lambda delta: sum_positions(selected(delta) * kept), kept.numel(), 2 * kept.numel()
+    )
 
 
 def select_channels(call: Call, tensor: Tensor) -> Tensor:

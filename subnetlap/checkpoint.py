@@ -1,0 +1,252 @@
+"""The file format of a saved posterior. docs/file-format.md describes it."""
+
+import hashlib
+import json
+import os
+import uuid
+from dataclasses import asdict, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from .curvature.accumulate import Totals
+from .curvature.diag import Diag
+from .curvature.full import Full
+from .curvature.gram import Curvature, Gram
+from .curvature.recipe import Recipe
+from .devices import CPU, float64_device
+from .errors import CheckpointError, SubnetlapError
+from .fingerprint import Fingerprint
+from .jacobians.rows import Block, Dense, Factored, Rows
+from .likelihoods.custom import Custom
+from .likelihoods.family import Family
+from .likelihoods.resolve import NAMES, resolve
+from .posterior.fitted import Fitted
+from .prior import Prior
+from .subnet import Subnet, parts_of
+
+FORMAT = "subnetlap"
+VERSION = 1
+
+
+def write(path: str | PathLike[str], fitted: Fitted) -> None:
+    recipe = fitted.recipe
+    tensors = {
+        "indices": fitted.subnet.indices,
+        "prior_precision": fitted.prior.precision,
+        "prior_mean": fitted.prior.mean,
+        **_curvature_tensors(fitted.curvature),
+    }
+    tensors = {name: tensor.detach().to(CPU).contiguous() for name, tensor in tensors.items()}
+    gram = fitted.curvature.segments if isinstance(fitted.curvature, Gram) else []
+    header = json.dumps(
+        {
+            "fingerprint": asdict(fitted.fingerprint),
+            "subnet": fitted.subnet.counts,
+            "structure": fitted.curvature.name,
+            "may_switch": fitted.may_switch,
+            "segments": [[rows.examples, rows.directions] for rows in gram],
+            "likelihood": _describe(recipe.family),
+            "curvature": recipe.kind,
+            "class_dim": recipe.class_dim,
+            "mc_samples": recipe.mc_samples,
+            "seed": recipe.seed,
+            "clip": recipe.clip,
+            "noise": fitted.noise,
+            "temperature": fitted.temperature,
+            "totals": asdict(fitted.totals),
+        }
+    )
+    metadata = {"format": FORMAT, "version": str(VERSION), "header": header}
+    _replace_file(Path(path), tensors, metadata | {"sha256": _digest(header, tensors)})
+
+
+def read(path: str | PathLike[str], model: nn.Module, likelihood: Any) -> Fitted:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no saved posterior at {path}.")
+    try:
+        with safe_open(path, framework="pt") as file, CPU:
+            metadata = file.metadata() or {}
+            _check_version(metadata, path)
+            # Copies, so that the posterior does not depend on the file staying as it is.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        header = json.loads(metadata["header"])
+        fitted = _build(header, tensors, model, likelihood, path, metadata)
+    except SubnetlapError:
+        raise
+    except (SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
+        raise _damaged(
+            path, f"it is truncated, or not a whole safetensors file ({error!r})"
+        ) from error
+    return fitted
+
+
+def _check_version(metadata: dict[str, str], path: Any) -> None:
+    if metadata.get("format") != FORMAT:
+        raise CheckpointError(f"{path} is not a saved posterior; was it written by Laplace.save?")
+    if (version := int(metadata["version"])) > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, which is newer than this release's {VERSION}; "
+            "upgrade subnetlap."
+        )
+
+
+def _build(
+    header: dict[str, Any],
+    tensors: dict[str, Tensor],
+    model: nn.Module,
+    likelihood: Any,
+    path: Any,
+    metadata: dict[str, str],
+) -> Fitted:
+    if _digest(metadata["header"], tensors) != metadata["sha256"]:
+        raise _damaged(path, "its header disagrees with its tensors, as their checksum shows")
+    saved, found = Fingerprint(**header["fingerprint"]), Fingerprint.of(model)
+    if saved.architecture != found.architecture:
+        raise CheckpointError(
+            f"{path} was fitted on another model: the architecture (the parameters' names or shapes) "
+            "differs. Pass the model that it was fitted on."
+        )
+    if saved.values != found.values:
+        raise CheckpointError(
+            f"{path} was fitted on other weights: the architecture is the same, but the values or "
+            "dtype of the weights or buffers differ. Load the state dict that it was fitted on."
+        )
+    subnet = Subnet.from_indices(model, tensors["indices"])
+    device = next(model.parameters()).device
+    try:
+        if list(subnet.counts.values()) != list(header["subnet"].values()):
+            raise KeyError("subnet")
+        curvature = _curvature(header, tensors, subnet, device)
+    except KeyError as error:
+        raise _damaged(path, f"its header disagrees with its tensors on {error}") from error
+    recipe = Recipe(
+        _family(header["likelihood"], likelihood),
+        *(header[key] for key in ("curvature", "class_dim", "mc_samples", "seed", "clip")),
+    )
+    return Fitted(
+        subnet=subnet,
+        theta=subnet.split(model)[0].to(CPU).double(),
+        fingerprint=saved,
+        recipe=recipe,
+        curvature=curvature,
+        may_switch=header["may_switch"],
+        totals=Totals(**header["totals"]),
+        prior=Prior.of(subnet, tensors["prior_precision"], tensors["prior_mean"]),
+        noise=header["noise"],
+        temperature=header["temperature"],
+    )
+
+
+def _curvature_tensors(curvature: Curvature) -> dict[str, Tensor]:
+    if not isinstance(curvature, Gram):
+        return {
+            "curvature": curvature.packed() if isinstance(curvature, Full) else curvature.values
+        }
+    tensors = {}
+    for segment, rows in enumerate(curvature.segments):
+        for index, block in enumerate(rows.blocks):
+            # Blocks may share memory, which safetensors refuses.
+            own = {
+                f"rows.{segment}.{index}.{field.name}": getattr(block, field.name)
+                for field in fields(block)
+            }
+            tensors |= {name: tensor.to(CPU, copy=True) for name, tensor in own.items()}
+    return tensors
+
+
+def _curvature(
+    header: dict[str, Any], tensors: dict[str, Tensor], subnet: Subnet, device: torch.device
+) -> Curvature:
+    size, home = len(subnet), float64_device(device)
+
+    def shaped(name: str, *shape: int) -> Tensor:
+        if tensors[name].shape != shape:
+            raise KeyError(name)
+        return tensors[name]
+
+    if header["structure"] == "full":
+        return Full.unpack(shaped("curvature", size * (size + 1) // 2), size, home)
+    if header["structure"] == "diag":
+        diag = Diag(size, home)
+        diag.values.copy_(shaped("curvature", size))
+        return diag
+    gram, parts = Gram(size, home), parts_of(subnet)
+    for segment, (examples, directions) in enumerate(header["segments"]):
+        blocks: list[Block] = []
+        for index, part in enumerate(parts):
+            stem = f"rows.{segment}.{index}."
+            if stem + "values" in tensors:
+                blocks.append(Dense(shaped(stem + "values", examples, directions, part.count)))
+            else:
+                inputs = shaped(stem + "inputs", examples, part.shape[-1])
+                cotangents = shaped(stem + "cotangents", examples, directions, part.shape[0])
+                blocks.append(Factored(inputs, cotangents))
+        gram.add(Rows(parts, blocks, examples, directions, CPU).to(device))
+    return gram
+
+
+def _describe(family: Family) -> dict[str, Any]:
+    for name, kind in NAMES.items():
+        if type(family) is kind:
+            return {
+                "name": name,
+                "options": {key.lstrip("_"): v for key, v in vars(family).items()},
+            }
+    source = family.source if isinstance(family, Custom) else family
+    return {"name": "custom", "type": type(source).__name__}
+
+
+def _family(saved: dict[str, Any], given: Any) -> Family:
+    if saved["name"] != "custom":
+        if given is not None and _describe(resolve(given))["name"] != saved["name"]:
+            raise CheckpointError(
+                f"The posterior's likelihood is {saved['name']!r}; pass no other."
+            )
+        kind: Any = NAMES[saved["name"]]
+        return kind(
+            **{field.name: saved["options"][field.name.lstrip("_")] for field in fields(kind)}
+        )
+    if given is None or _describe(resolve(given))["name"] != "custom":
+        raise CheckpointError(
+            f"The posterior was fitted with your own likelihood, a {saved['type']}, and a file holds "
+            "no code; pass the same one as load(..., likelihood=)."
+        )
+    return resolve(given)
+
+
+def _digest(header: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(header.encode())
+    for name in sorted(tensors):
+        digest.update(f"{name}{list(tensors[name].shape)}".encode())
+        digest.update(tensors[name].reshape(-1).numpy().data)
+    return digest.hexdigest()
+
+
+def _replace_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write beside the target and rename, so that the name always points at a whole file."""
+    path = path.resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        draft.touch()
+        mode = (
+            (path if path.is_file() else draft).stat().st_mode
+        )  # safetensors would make it private
+        save_file(tensors, draft, metadata)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _damaged(path: Any, how: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {how}. Restore it from a copy, or fit again.")

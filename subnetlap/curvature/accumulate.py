@@ -1,0 +1,139 @@
+"""One pass over labelled data: the curvature, and the sums that the evidence needs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple, dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..batches import Batch, first_bad_row
+from ..devices import float64_device, send, to_float64
+from ..errors import SubnetlapError
+from ..jacobians.budget import Demand
+from ..jacobians.differentiator import Chunk, Session
+from ..jacobians.directions import Directions
+from ..jacobians.rows import Rows
+from ..likelihoods.gaussian import Gaussian
+from ..likelihoods.layout import Layout
+from .diag import Diag
+from .full import Full
+from .gram import Curvature, Gram, stored_bytes
+from .recipe import Recipe
+
+STRUCTURES = ("auto", "full", "diag", "gram")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums over the examples seen, at a noise factor of 1."""
+
+    examples: int = 0
+    outputs: int = 0
+    log_likelihood: float = 0.0  # without the term in `squares`
+    squares: float = 0.0  # of a Gaussian's residuals
+    output_squares: float = 0.0
+    direction_squares: float = 0.0
+    drawn: int = 0  # random signs used
+
+    def __add__(self, other: "Totals") -> "Totals":
+        sums = [a + b for a, b in zip(astuple(self), astuple(other), strict=True)]
+        return Totals(*sums)
+
+
+def empty_curvature(
+    structure: str, size: int, device: torch.device, examples: int | None
+) -> Curvature:
+    """Refuses what cannot fit, as far as that is known before any data is read."""
+    if structure in ("full", "diag"):
+        return (Full if structure == "full" else Diag)(size, device)
+    gram = Gram(size, device)
+    if structure == "auto" and (examples or 0) > size:
+        return Full(size, device)
+    gram.require_room(examples or 0, 0)
+    return gram
+
+
+def labelled_chunks(
+    session: Session,
+    group: Batch,
+    targets: Tensor,
+    layout: Layout,
+    demand: Demand,
+    aim: Callable[[Tensor, Tensor, slice], Directions],
+) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
+    """Chunks with their folded float64 outputs and targets, refusing outputs that are not finite."""
+    targets = send(targets, float64_device(session.sandbox.device))
+
+    def checked_aim(outputs: Tensor, place: slice) -> Directions:
+        if (row := first_bad_row(outputs.isfinite())) is not None:
+            raise SubnetlapError(
+                f"The model's output for {group.where(place.start + row)} (counting from 0) holds "
+                "NaN or infinity; drop that example, or mend the model."
+            )
+        return aim(layout.fold(to_float64(outputs)), targets[place], place)
+
+    for chunk in session.chunks(group, demand, checked_aim):
+        yield chunk, layout.fold(to_float64(chunk.outputs)), targets[chunk.place]
+
+
+@dataclass(eq=False)
+class Accumulator:
+    recipe: Recipe
+    curvature: Curvature
+    may_switch: bool  # from gram to full, once there are more rows than weights
+    totals: Totals = field(default_factory=Totals)
+
+    def read(
+        self, session: Session, groups: Iterable[Batch], expected: int | None, rank: int = 0
+    ) -> None:
+        """`expected` is the number of examples if it is known. Each rank draws its own signs."""
+        for group in groups:
+            self._read_group(session, group, max(expected or 0, len(group)), rank << 96)
+            expected = (expected or 0) - len(group)
+        if isinstance(self.curvature, Gram):
+            self.curvature.consolidate()
+
+    def _read_group(self, session: Session, group: Batch, coming: int, offset: int) -> None:
+        self.recipe, layout = self.recipe.settle(session.output_shape(group), group.targets)
+        recipe, family, before = self.recipe, self.recipe.family, self.totals
+
+        def aim(f: Tensor, y: Tensor, place: slice) -> Directions:
+            if not before.examples and not place.start:
+                family._check_outputs(f, session.owner.last_operation)
+            drawn = offset + before.drawn + place.start * recipe.draws(layout)
+            return recipe.directions(f, y, layout, drawn)
+
+        demand = recipe.demand(layout)
+        self._switch_if_cheaper(coming * demand.directions)
+        if isinstance(self.curvature, Full):
+            demand = replace(demand, row_bytes=8 * self.curvature.size)
+        sums, targets = [], family._targets(group, layout)
+        for chunk, f, y in labelled_chunks(session, group, targets, layout, demand, aim):
+            for rows in recipe.rows(chunk):
+                self._require_room(rows, (coming - chunk.place.start) * demand.directions)
+                self.curvature.add(rows)
+            if isinstance(family, Gaussian):
+                fit = [family._log_normaliser(y).sum(), family._squares(f, y).sum()]
+            else:
+                fit = [family._log_prob(f, y).sum().detach(), f.new_zeros(())]
+            sums.append(
+                torch.stack([*fit, f.square().sum(), chunk.directions.vectors.square().sum()])
+            )
+            del chunk, rows
+        likelihood, squares, outputs, directions = torch.stack(sums).sum(dim=0).tolist()
+        count, drawn = (
+            len(group) * layout.positions * layout.width,
+            len(group) * recipe.draws(layout),
+        )
+        self.totals += Totals(len(group), count, likelihood, squares, outputs, directions, drawn)
+
+    def _switch_if_cheaper(self, coming_rows: int) -> None:
+        gram = self.curvature
+        if self.may_switch and isinstance(gram, Gram) and len(gram) + coming_rows > gram.size:
+            self.curvature = gram.to_full()
+
+    def _require_room(self, rows: Rows, coming_rows: int) -> None:
+        if isinstance(gram := self.curvature, Gram):
+            gram.require_room(
+                len(gram) + coming_rows, stored_bytes(rows) * coming_rows // len(rows)
+            )

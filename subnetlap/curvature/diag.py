@@ -1,0 +1,36 @@
+"""The diagonal of G = RᵀR."""
+
+import torch
+from torch import Tensor
+
+from ..devices import require_memory
+from ..jacobians.rows import Rows
+from .products import column_squares
+
+
+class Diag:
+    name = "diag"
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        what = f"A diagonal posterior over {size:,} weights"
+        require_memory(24 * size, device, what, "Use a smaller subnet.")
+        self.size, self.device = size, device
+        self.values = torch.zeros(size, dtype=torch.float64, device=device)
+
+    def add(self, rows: Rows) -> None:
+        for part, block in rows:
+            columns = (
+                part.columns if isinstance(part.columns, slice) else part.columns.to(self.device)
+            )
+            self.values[columns] += column_squares(block).to(self.device)
+
+    def dense(self) -> Tensor:
+        return self.values.diag()
+
+    def diagonal(self) -> Tensor:
+        return self.values
+
+    def copy(self) -> "Diag":
+        twin = Diag(self.size, self.device)
+        twin.values.copy_(self.values)
+        return twin

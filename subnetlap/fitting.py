@@ -1,0 +1,167 @@
+"""The steps of a fit, in an order that every rank follows and that fails before the slow ones."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .curvature.accumulate import Accumulator, Totals, empty_curvature
+from .curvature.gram import Curvature
+from .curvature.ranks import Ranks
+from .curvature.recipe import Recipe
+from .devices import CPU, float64_device, host_values
+from .errors import SubnetlapError, warn
+from .fingerprint import Fingerprint, check_finite_weights
+from .jacobians.differentiator import Differentiator
+from .jacobians.sandbox import lock_for
+from .likelihoods.custom import Custom
+from .posterior.fitted import Fitted
+from .prior import Prior
+from .select.choose import choose, size_before_data
+from .select.pool import Pool
+from .select.task import Task
+from .streams import Stream, empty_data_error
+from .subnet import Subnet, parts_of, weight_count
+
+# The outputs' variance under a unit prior, in logits or relative to small real outputs.
+_NEGLIGIBLE_VARIANCE = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The checked arguments of `fit`."""
+
+    model: nn.Module
+    stream: Stream
+    likelihood: Any
+    subnet: Any
+    recipe: Recipe
+    structure: str
+    engine: str
+    prior_precision: Any
+    prior_mean: Any
+    scale_prior: bool
+    noise: float
+    temperature: float
+
+
+def run_fit(request: Request, ranks: Ranks) -> tuple[Fitted, Differentiator]:
+    model, stream, recipe = request.model, request.stream, request.recipe
+    device = float64_device(ranks.device)
+
+    def curvature_for(size: int) -> Curvature:
+        return empty_curvature(request.structure, size, device, stream.expected_examples())
+
+    def inspect() -> Fingerprint:
+        if (size := size_before_data(request.subnet, model)) is not None:
+            curvature_for(size)
+        with lock_for(model):
+            check_finite_weights(model)
+            return Fingerprint.of(model)
+
+    def task(pool: Pool) -> Task:
+        level = _typical(request.prior_precision) * _prior_factor(request, None)
+        scale = 1 / (request.temperature * request.noise**2)
+        return Task(
+            model, pool, recipe, scale, level, request.engine, stream.memory_limit, stream.progress
+        )
+
+    fingerprint = ranks.together(inspect)
+    ranks.require_same("weights or buffers", "load the same model on all", fingerprint)
+    family = (
+        type(recipe.family.source).__name__ if isinstance(recipe.family, Custom) else recipe.family
+    )
+    settings = family, recipe.kind, recipe.mc_samples, recipe.clip, request.structure, request.noise
+    shared = (*settings, request.temperature, type(request.subnet).__name__)
+    ranks.require_same("arguments to fit", "pass the same on all", shared)
+    subnet = choose(request.subnet, model, stream, request.likelihood, ranks, task)
+
+    def prepare() -> tuple[Fitted, Differentiator]:
+        prior = Prior.of(subnet, request.prior_precision, request.prior_mean)
+        fitted = Fitted(
+            subnet=subnet,
+            theta=subnet.split(model)[0].to(CPU).double(),
+            fingerprint=fingerprint,
+            recipe=recipe,
+            curvature=curvature_for(len(subnet)),
+            may_switch=request.structure == "auto",
+            totals=Totals(),
+            prior=prior.scaled(_prior_factor(request, subnet)),
+            noise=request.noise,
+            temperature=request.temperature,
+        )
+        return fitted, Differentiator(model, subnet, request.engine, stream.memory_limit)
+
+    fitted, differentiator = ranks.together(prepare)
+    fitted = extend(fitted, differentiator, stream, ranks)
+    if ranks.group is not None:
+        differentiator.reached = set().union(*ranks.gather(differentiator.reached))
+    differentiator.warn_of_unused_tensors()
+    return fitted, differentiator
+
+
+def extend(fitted: Fitted, differentiator: Differentiator, stream: Stream, ranks: Ranks) -> Fitted:
+    """`fitted` with the stream's data added. Only a curvature that has seen no data is reused."""
+    old, before = fitted.curvature, fitted.totals
+    if ranks.group is not None:
+        tensors = fitted.subnet.indices, fitted.prior.precision, fitted.prior.mean
+        ranks.require_same("subnets or priors", "pass the same on all", (_digest(tensors), before))
+    start = before if ranks.rank == 0 else Totals(drawn=before.drawn)
+
+    def read() -> Accumulator:
+        curvature = old
+        if before.examples:  # what was there must be counted once, and stay as it is
+            curvature = old.copy() if ranks.rank == 0 else type(old)(old.size, old.device)
+        local = Accumulator(fitted.recipe, curvature, fitted.may_switch, start)
+        with differentiator.open() as session:
+            groups = stream.labelled("Fit", allow_empty=True)
+            local.read(session, groups, stream.expected_examples(), ranks.rank)
+        return local
+
+    total = ranks.together(read)
+    ranks.merge(total, start)
+    if total.totals.examples == before.examples:
+        raise empty_data_error()
+    result = replace(fitted, recipe=total.recipe, curvature=total.curvature, totals=total.totals)
+    _check_curvature(result, first=not before.examples)
+    return result
+
+
+def _check_curvature(fitted: Fitted, first: bool) -> None:
+    diagonal, totals = fitted.curvature.diagonal().to(CPU), fitted.totals
+    if not diagonal.isfinite().all():
+        name = next(
+            p.name for p in parts_of(fitted.subnet) if not diagonal[p.columns].isfinite().all()
+        )
+        raise SubnetlapError(
+            f"The gradient of {name} is NaN or infinite on some example, though the outputs are "
+            "finite. Look for a square root or norm at zero, or an overflow in half precision."
+        )
+    unit = min(1.0, totals.output_squares / totals.outputs) if fitted.has_noise else 1.0
+    negligible = float(diagonal.sum()) < _NEGLIGIBLE_VARIANCE * unit * totals.direction_squares
+    if first and negligible and fitted.recipe.clip is None:
+        warn(
+            "The subnet carries almost no variance: the outputs barely depend on its weights, so "
+            "predictions will be the plain network's. Pass a size, subnet=n, to have them chosen."
+        )
+
+
+def _prior_factor(request: Request, subnet: Subnet | None) -> float:
+    if not request.scale_prior:
+        return 1.0
+    size = size_before_data(request.subnet, request.model) if subnet is None else len(subnet)
+    return (size or 1) / weight_count(request.model)
+
+
+def _typical(precision: Any) -> float:
+    """Selection comes before the subnet that a prior per weight refers to, so it takes one number."""
+    values = precision.values() if isinstance(precision, Mapping) else [precision]
+    flat = torch.cat([host_values("prior_precision", value).reshape(-1) for value in values])
+    return float(flat.log().mean().exp())
+
+
+def _digest(tensors: tuple[Tensor, ...]) -> str:
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()

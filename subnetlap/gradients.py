@@ -1,0 +1,165 @@
+"""Per-example gradients, and tools for them. Gradients are (batch, S); no function changes them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .batches import check_finite, first_bad_row, labelled_batch
+from .curvature.accumulate import labelled_chunks
+from .curvature.recipe import Recipe, clip_factors
+from .devices import DEFAULT_MEMORY_LIMIT, float64_device, require_memory, widen
+from .errors import SubnetlapError, check_positive
+from .jacobians.differentiator import Differentiator
+from .jacobians.directions import Directions
+from .likelihoods.resolve import resolve, with_noise
+from .randomness import Seed, generator, normal
+from .select.ranking import apportion, to_count
+from .streams import empty_data_error
+from .subnet import Subnet, assemble, bind, parts_of
+
+__all__ = ["clip", "compress", "noisy_sum", "per_example", "top_k_mask"]
+
+
+def per_example(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    likelihood: Any,
+    subnet: Any = None,
+    *,
+    noise_std: Any = 1.0,
+    class_dim: int | None = None,
+    engine: str = "auto",
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+) -> Tensor:
+    """(batch, S): the gradient of each example's negative log-likelihood, in eval mode.
+
+    Without a `subnet`, S is all the weights, in the order of `parameters_to_vector`.
+    """
+    subnet = Subnet.whole(model) if subnet is None else bind(subnet, model)
+    family, noise = with_noise(resolve(likelihood), noise_std)
+    batch = labelled_batch((x, y), 0).map(Tensor.detach)
+    if not len(batch):
+        raise empty_data_error()
+    check_finite(batch)
+    differentiator = Differentiator(model, subnet, engine, memory_limit)
+    with differentiator.open() as session:
+        recipe, layout = Recipe(family, "ef", class_dim).settle(
+            session.output_shape(batch), batch.targets
+        )
+        dtype, device = session.dtype, session.sandbox.device
+        what, cure = "A gradient for each example", "Pass fewer examples, or a smaller subnet."
+        require_memory(len(batch) * len(subnet) * dtype.itemsize, device, what, cure)
+        result = torch.empty(len(batch), 1, len(subnet), dtype=dtype, device=device)
+
+        def aim(f: Tensor, targets: Tensor, place: slice) -> Directions:
+            recipe.family._check_outputs(f, differentiator.last_operation)
+            directions = recipe.directions(f, targets, layout, 0)
+            return replace(directions, vectors=directions.vectors / noise**2)
+
+        targets = recipe.family._targets(batch, layout)
+        for chunk, _, _ in labelled_chunks(
+            session, batch, targets, layout, recipe.demand(layout), aim
+        ):
+            with torch.no_grad():
+                chunk.first.write(result[chunk.place])
+    differentiator.warn_of_unused_tensors()
+    return result.squeeze(1)
+
+
+def clip(gradients: Tensor, max_norm: float, *, per_tensor: Subnet | None = None) -> Tensor:
+    """Scale down each example whose norm exceeds `max_norm`.
+
+    With `per_tensor`, the subnet that the columns belong to, each of its T tensors is clipped to
+    `max_norm / √T` by itself, so that the whole norm keeps the same bound.
+    """
+    tensors = 1 if per_tensor is None else len(parts_of(per_tensor))
+    bound = check_positive("max_norm", max_norm) / tensors**0.5
+
+    def clipped(block: Tensor, _: int) -> Tensor:
+        # Dividing by the largest entry first keeps the squares from overflowing.
+        peak = widen(block.abs().amax(dim=1, keepdim=True)).clamp(min=1e-30)
+        norms = (block / peak).square().sum(dim=1, keepdim=True).sqrt() * peak
+        return (block * clip_factors(norms, bound)).to(block.dtype)
+
+    return _by_tensor(gradients, per_tensor, clipped)
+
+
+def noisy_sum(
+    gradients: Tensor,
+    max_norm: float,
+    noise_multiplier: float,
+    *,
+    per_tensor: Subnet | None = None,
+    seed: Seed = None,
+) -> Tensor:
+    """(S,): the sum of the clipped gradients, plus noise of deviation `noise_multiplier × max_norm`.
+
+    The noise is added once, to the sum. It comes from NumPy's generator, which is not secure.
+    """
+    total = widen(clip(gradients, max_norm, per_tensor=per_tensor)).sum(dim=0)
+    if noise_multiplier != 0:
+        deviation = check_positive("noise_multiplier", noise_multiplier) * max_norm
+        noise = normal(generator(seed), tuple(total.shape), float64_device(total.device))
+        total += (deviation * noise).to(total.dtype).to(total.device)
+    return total.to(gradients.dtype)
+
+
+def top_k_mask(gradients: Tensor, k: int | float, *, per_tensor: Subnet | None = None) -> Tensor:
+    """Boolean (batch, S): each example's `k` largest magnitudes, ties to the lowest column.
+
+    `k` is a count or a fraction. With `per_tensor`, the subnet that the columns belong to, the `k`
+    are shared among its tensors in proportion to their sizes.
+    """
+    _check(gradients, per_tensor)
+    sizes = [gradients.shape[1]] if per_tensor is None else list(per_tensor.counts.values())
+    shares = apportion(to_count(k, gradients.shape[1]), sizes)
+
+    def mask(block: Tensor, index: int) -> Tensor:
+        if not shares[index]:
+            return torch.zeros_like(block, dtype=torch.bool)
+        sizes = block.abs()
+        least = sizes.topk(shares[index], dim=1, sorted=False).values.amin(dim=1, keepdim=True)
+        above, tied = sizes > least, sizes == least
+        room = shares[index] - above.sum(dim=1, keepdim=True)
+        return above | (tied & (tied.cumsum(dim=1, dtype=torch.int32) <= room))
+
+    return _by_tensor(gradients, per_tensor, mask)
+
+
+def compress(
+    gradients: Tensor, k: int | float, *, per_tensor: Subnet | None = None
+) -> tuple[Tensor, Tensor]:
+    """(kept, dropped), which sum to `gradients`. Add `dropped` to the next ones for error feedback."""
+    mask = top_k_mask(gradients, k, per_tensor=per_tensor)
+    return gradients.masked_fill(~mask, 0), gradients.masked_fill(mask, 0)
+
+
+def _by_tensor(
+    gradients: Tensor, subnet: Subnet | None, function: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    _check(gradients, subnet)
+    if subnet is None:
+        return function(gradients, 0)
+    parts = [part.to(gradients.device) for part in parts_of(subnet)]
+    return assemble(parts, [function(gradients[:, p.columns], i) for i, p in enumerate(parts)])
+
+
+def _check(gradients: Tensor, subnet: Subnet | None) -> None:
+    if (
+        not isinstance(gradients, Tensor)
+        or gradients.ndim != 2
+        or not gradients.is_floating_point()
+    ):
+        raise SubnetlapError("gradients must be a floating-point tensor shaped (batch, S).")
+    if subnet is not None and not (
+        isinstance(subnet, Subnet) and len(subnet) == gradients.shape[1]
+    ):
+        raise SubnetlapError(f"per_tensor must be the Subnet of the {gradients.shape[1]} columns.")
+    if not gradients.sum().isfinite() and (row := first_bad_row(gradients.isfinite())) is not None:
+        raise SubnetlapError(
+            f"Row {row} of the gradients holds NaN or infinity; drop that example."
+        )

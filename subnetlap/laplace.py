@@ -1,0 +1,370 @@
+"""The thin front: `fit`, `load`, and the `Laplace` that they return."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import checkpoint, tuning
+from .batches import Adapter
+from .curvature.accumulate import STRUCTURES
+from .curvature.ranks import Ranks
+from .curvature.recipe import CURVATURES, Recipe
+from .devices import DEFAULT_MEMORY_LIMIT, at_least_float32, float64_device, host_values
+from .errors import StalePosteriorError, SubnetlapError, check_choice, check_count, check_positive
+from .fingerprint import Fingerprint
+from .fitting import Request, extend, run_fit
+from .jacobians.differentiator import Differentiator, Session
+from .jacobians.plan import ENGINES, Plan
+from .jacobians.sandbox import lock_for
+from .likelihoods.gaussian import Gaussian
+from .likelihoods.resolve import NAMES, noise_factor, resolve, with_noise
+from .posterior.fitted import Fitted
+from .predictive.collect import Collector
+from .predictive.linearised import Linearised
+from .predictive.prediction import Prediction
+from .predictive.sampled import Sampler, weight_offsets
+from .predictive.summaries import Link
+from .prior import Prior, check_values
+from .randomness import Seed, generator, resolve_seed
+from .select.choose import as_selector
+from .streams import Stream
+from .subnet import Subnet, parameter_shapes, parts_of
+
+_SAMPLED_LINKS = ("sampled", "network")
+_LINKS = ("sobol", "mc", "probit", "bridge", *_SAMPLED_LINKS)
+
+
+def fit(
+    model: nn.Module,
+    data: Any,
+    likelihood: Any,
+    subnet: Any,
+    *,
+    structure: str = "auto",
+    curvature: str = "ggn",
+    prior_precision: Any = 1.0,
+    prior_mean: Any = 0.0,
+    scale_prior: bool = False,
+    noise_std: Any = 1.0,
+    temperature: float = 1.0,
+    clip: float | None = None,
+    mc_samples: int = 1,
+    seed: Seed = 0,
+    engine: str = "auto",
+    class_dim: int | None = None,
+    adapter: Adapter | None = None,
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    progress: bool | None = None,
+    group: Any = None,
+) -> "Laplace":
+    """Fit a Gaussian posterior over a subnet of a trained model, in one pass over `data`.
+
+    Args:
+        data: any iterable of batches `(inputs, targets)` or mappings with `labels`.
+        likelihood: `"classification"`, `"regression"`, `"bernoulli"`, `"heteroscedastic"`, or an
+            object from or like those in `subnetlap.likelihoods`.
+        subnet: a `Subnet`, indices, a selector, a laplace-torch mask, or a size for `Greedy`.
+        structure: `"full"`, `"gram"` (the same posterior, in data space) or `"diag"`; `"auto"`
+            takes the cheaper exact one.
+        curvature: the exact `"ggn"`, its estimate `"mc"` from `mc_samples` random directions an
+            example (drawn from `seed`), or the empirical Fisher `"ef"`.
+        prior_precision, prior_mean: a number, (S,) values, or a mapping from tensor names or
+            patterns to numbers. `scale_prior` multiplies the precision by S / P.
+        noise_std: for `"regression"`, a number or one for each output.
+        temperature: divides the log-likelihood, and so the curvature.
+        clip: bounds the norm of each example's rows, before a scalar noise and the temperature.
+        engine: forces one engine on all tensors, which is an error where it would be wrong.
+        class_dim: the outputs' class axis, where the shapes do not show it.
+        adapter: turns each of your batches into `(inputs, targets)`, here and in later calls.
+        memory_limit: bytes of working memory, beside the model and the posterior.
+        progress: show a bar always, never, or by default once a pass has taken two seconds.
+        group: a `torch.distributed` process group whose ranks each hold a shard of the data.
+    """
+    ranks = Ranks(group, model)
+
+    def check() -> Request:
+        parameter_shapes(model)
+        check_choice("structure", structure, STRUCTURES)
+        check_choice("curvature", curvature, CURVATURES)
+        check_choice("engine", engine, ("auto", *ENGINES))
+        check_values("prior_precision", prior_precision)
+        check_values("prior_mean", prior_mean)
+        family, noise = with_noise(resolve(likelihood), noise_std)
+        bound = None if clip is None else check_positive("clip", clip)
+        draws, limit = (
+            check_count("mc_samples", mc_samples),
+            check_count("memory_limit", memory_limit),
+        )
+        return Request(
+            model=model,
+            stream=Stream(data, limit, progress, adapter, ranks.real_examples(data)),
+            likelihood=likelihood,
+            subnet=as_selector(subnet),
+            recipe=Recipe(family, curvature, class_dim, draws, resolve_seed(seed), bound),
+            structure=structure,
+            engine=engine,
+            prior_precision=prior_precision,
+            prior_mean=prior_mean,
+            scale_prior=scale_prior,
+            noise=noise,
+            temperature=check_positive("temperature", temperature),
+        )
+
+    with torch.inference_mode(False):
+        return Laplace(*run_fit(ranks.together(check), ranks), adapter, progress)
+
+
+def load(
+    path: str | PathLike[str],
+    model: nn.Module,
+    *,
+    likelihood: Any = None,
+    engine: str = "auto",
+    adapter: Adapter | None = None,
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    progress: bool | None = None,
+) -> "Laplace":
+    """Open a saved posterior for the model that it was fitted on, on that model's device.
+
+    A file holds no code, so a likelihood of your own must be passed again.
+    """
+    with torch.inference_mode(False), lock_for(model):
+        fitted = checkpoint.read(path, model, likelihood)
+    return Laplace(
+        fitted, Differentiator(model, fitted.subnet, engine, memory_limit), adapter, progress
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Laplace:
+    """An immutable posterior over a subnet of a model. Make one with `fit` or `load`."""
+
+    _fitted: Fitted
+    _differentiator: Differentiator
+    _adapter: Adapter | None
+    _progress: bool | None
+
+    @property
+    def subnet(self) -> Subnet:
+        return self._fitted.subnet
+
+    @property
+    def structure(self) -> str:
+        """`"full"`, `"gram"` or `"diag"`."""
+        return self._fitted.curvature.name
+
+    @property
+    def examples(self) -> int:
+        """How many examples the curvature sums over."""
+        return self._fitted.totals.examples
+
+    @property
+    def plan(self) -> Plan:
+        """The engines of the latest pass over data; empty after `load` until there is one."""
+        return self._differentiator.plan
+
+    @property
+    def prior_precision(self) -> float | Tensor:
+        """A number, or (S,) float64 on the CPU."""
+        return _plain(self._fitted.prior.precision)
+
+    @property
+    def noise_std(self) -> float | Tensor:
+        """A number, or float64 on the CPU with one for each output."""
+        family = self._fitted.recipe.family
+        pattern = family._pattern if isinstance(family, Gaussian) else 1.0
+        return _plain(self._fitted.noise * host_values("noise_std", pattern))
+
+    def precision(self) -> Tensor:
+        """The dense posterior precision Ω, (S, S) in float64."""
+        return self._fitted.posterior.precision()
+
+    def log_evidence(self) -> Tensor:
+        """The Laplace estimate of log p(data), a float64 scalar."""
+        with torch.inference_mode(False):
+            return self._fitted.theta.new_tensor(self._fitted.log_evidence())
+
+    def predict(
+        self,
+        x: Any,
+        link: str = "sobol",
+        *,
+        samples: int | None = None,
+        seed: Seed = 0,
+        top_k: int | None = None,
+        covariance: bool | None = None,
+        joint: bool = False,
+        differentiable: bool = False,
+    ) -> Prediction:
+        """Predict for one input (a tensor, tuple or mapping), or for an iterable of batches.
+
+        Args:
+            link: `"sobol"` averages the softmax over fixed points; `"mc"` over `samples` random
+                ones. `"probit"` and `"bridge"` are the classic formulas. `"sampled"` and
+                `"network"` push `samples` weights through the linearised and the real network.
+            top_k: treat only the k likeliest classes, and the others as one.
+            covariance: keep `.covariance` always, never, or by default while it is small.
+            joint: also give `.joint_covariance`, between all outputs of all examples.
+            differentiable: keep the graph from `x` to the results, beyond any memory limit.
+        """
+        check_choice("link", link, _LINKS)
+        samples = None if samples is None else check_count("samples", samples, minimum=2)
+        top_k = None if top_k is None else check_count("top_k", top_k)
+        if (top_k and joint) or (link in _SAMPLED_LINKS and (top_k or joint)):
+            raise SubnetlapError(f"Use only one of top_k, joint and the links {_SAMPLED_LINKS}.")
+        with self._session(differentiable) as session:
+            groups = self._stream(x).inputs(session.sandbox.model, "Predict", differentiable)
+            collector = Collector(session.dtype, session.sandbox.device, covariance)
+            if link in _SAMPLED_LINKS:
+                sampler = self._sampler(session, samples or 100, seed, link == "sampled")
+                return Prediction(sampler.predict(groups, collector))
+            how = Link(self._fitted.recipe.family, session.dtype, link, samples, resolve_seed(seed))
+            return Prediction(
+                Linearised(session, self._fitted, how, collector, top_k, joint).predict(groups)
+            )
+
+    def sample(self, n: int, seed: Seed = None) -> Tensor:
+        """(n, S) draws of the subnet's weights. Without a seed, each call gives new ones."""
+        weight = list(self._differentiator.model.parameters())[parts_of(self.subnet)[0].position]
+        with torch.inference_mode(False):
+            offsets = weight_offsets(
+                self._fitted, check_count("n", n), seed, at_least_float32(weight.dtype)
+            )
+            return offsets.add_(self._fitted.theta.to(offsets.device)).to(weight.device)
+
+    def sample_outputs(
+        self, x: Any, n: int, *, linearised: bool = True, seed: Seed = None
+    ) -> Tensor:
+        """(n, *f.shape): each draw is one function, so it is consistent across the examples."""
+        return self._draw(x, n, linearised, seed, targets=False)
+
+    def sample_targets(
+        self, x: Any, n: int, *, linearised: bool = True, seed: Seed = None
+    ) -> Tensor:
+        """(n, examples, ...): a label, or a value with noise, for each of `sample_outputs`."""
+        return self._draw(x, n, linearised, seed, targets=True)
+
+    def tune(
+        self,
+        data: Any = None,
+        *,
+        noise: bool = True,
+        bounds: tuple[float, float] = tuning.DEFAULT_BOUNDS,
+    ) -> "Laplace":
+        """A new posterior with the best prior precision and, for regression, `noise`.
+
+        Best means the highest evidence, or the lowest NLL on `data`, which is read once. A prior or
+        noise with several values keeps its proportions; `bounds` then apply to its largest.
+        """
+        levels, tune_noise = tuning.log_bounds(bounds), noise and self._fitted.has_noise
+        if data is None:
+            with torch.inference_mode(False):
+                return replace(self, _fitted=tuning.by_evidence(self._fitted, levels, tune_noise))
+        with self._session() as session:
+            groups = self._stream(data).labelled("Tune")
+            return replace(
+                self,
+                _fitted=tuning.by_validation(self._fitted, session, groups, levels, tune_noise),
+            )
+
+    def replace(
+        self,
+        *,
+        prior_precision: Any = None,
+        prior_mean: Any = None,
+        noise_std: Any = None,
+        temperature: float | None = None,
+    ) -> "Laplace":
+        """A new posterior with some of these changed. No data is read."""
+        fitted, old = self._fitted, self._fitted.prior
+        with torch.inference_mode(False):
+            prior = Prior.of(
+                self.subnet,
+                old.precision if prior_precision is None else prior_precision,
+                old.mean if prior_mean is None else prior_mean,
+            )
+        noise = fitted.noise if noise_std is None else noise_factor(fitted.recipe.family, noise_std)
+        heat = (
+            fitted.temperature
+            if temperature is None
+            else check_positive("temperature", temperature)
+        )
+        return replace(self, _fitted=replace(fitted, prior=prior, noise=noise, temperature=heat))
+
+    def update(self, data: Any, *, group: Any = None) -> "Laplace":
+        """A new posterior that has also seen `data`, around the same weights."""
+        ranks = Ranks(group, self._differentiator.model)
+
+        def open_stream() -> Stream:
+            self._require_fresh()
+            return self._stream(data, ranks.real_examples(data))
+
+        with torch.inference_mode(False):
+            fitted = extend(self._fitted, self._differentiator, ranks.together(open_stream), ranks)
+        return replace(self, _fitted=fitted)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, without the model. A failed save leaves the old file whole."""
+        checkpoint.write(path, self._fitted)
+
+    def __repr__(self) -> str:
+        recipe, names = self._fitted.recipe, {family: name for name, family in NAMES.items()}
+        settings = {"prior_precision": self.prior_precision}
+        if self._fitted.has_noise:
+            settings["noise_std"] = self.noise_std
+        shown = [
+            f"{name}={value:.4g}"
+            if isinstance(value, float)
+            else f"{name}={value.min():.4g}..{value.max():.4g}"
+            for name, value in settings.items()
+        ]
+        return (
+            f"Laplace({names.get(type(recipe.family), 'custom likelihood')}, {len(self.subnet):,} weights, "
+            f"{self.examples:,} examples, {self.structure} {recipe.kind}, {', '.join(shown)})"
+        )
+
+    def _require_fresh(self) -> None:
+        model, fitted = self._differentiator.model, self._fitted
+        with lock_for(model):
+            if Fingerprint.of(model) != fitted.fingerprint:
+                raise StalePosteriorError(
+                    "The posterior is stale: the model's weights or buffers have changed since the "
+                    "fit. Restore them, or fit again."
+                )
+        if (device := float64_device(next(model.parameters()).device)) != fitted.curvature.device:
+            raise SubnetlapError(
+                f"The model is now on {device}, but the posterior is on {fitted.curvature.device}; "
+                "save the posterior and load it again, or move the model back."
+            )
+
+    @contextmanager
+    def _session(self, differentiable: bool = False) -> Iterator[Session]:
+        with torch.inference_mode(False):
+            self._require_fresh()
+        with self._differentiator.open(differentiable) as session:
+            yield session
+
+    def _stream(self, data: Any, stop_after: int | None = None) -> Stream:
+        limit = self._differentiator.memory_limit
+        return Stream(data, limit, self._progress, self._adapter, stop_after)
+
+    def _sampler(self, session: Session, n: int, seed: Seed, linearised: bool) -> Sampler:
+        offsets = weight_offsets(self._fitted, check_count("n", n), seed, session.dtype)
+        return Sampler(session, self._fitted, offsets, linearised)
+
+    def _draw(self, x: Any, n: int, linearised: bool, seed: Seed, targets: bool) -> Tensor:
+        seed = resolve_seed(seed)
+        with self._session() as session:
+            groups = self._stream(x).inputs(session.sandbox.model, "Sample")
+            collector = Collector(session.dtype, session.sandbox.device, False)
+            target_seed = int(generator(seed + 1).integers(2**62)) if targets else None
+            return self._sampler(session, n, seed, linearised).draw(groups, collector, target_seed)
+
+
+def _plain(values: Tensor) -> float | Tensor:
+    return float(values) if values.ndim == 0 else values.clone()

@@ -1,0 +1,1 @@
+"""A Gaussian over the selected weights that knows no model."""

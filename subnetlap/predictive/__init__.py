@@ -1,0 +1,1 @@
+"""From the posterior to predictions."""

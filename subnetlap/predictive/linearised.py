@@ -1,0 +1,153 @@
+"""The linearised predictive: outputs N(f, J Ω⁻¹ Jᵀ), passed through a link."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batches import Batch
+from ..devices import float64_device, require_memory, to_float64
+from ..errors import SubnetlapError
+from ..jacobians.budget import Demand
+from ..jacobians.differentiator import Chunk, Session
+from ..jacobians.directions import Directions
+from ..jacobians.rows import Rows
+from ..likelihoods import Categorical
+from ..likelihoods.custom import Custom
+from ..likelihoods.layout import TOGETHER, Layout
+from ..posterior.base import Posterior
+from ..posterior.fitted import Fitted
+from .collect import Collector
+from .summaries import Fields, Link
+
+_FEWER = 'Pass top_k, or link="sampled", whose cost does not grow with the number of classes.'
+
+
+@dataclass(eq=False)
+class Linearised:
+    session: Session
+    fitted: Fitted
+    link: Link
+    collector: Collector
+    top_k: int | None
+    joint: bool
+    _kept: list[Rows] = field(default_factory=list)
+    _order: list[Tensor] = field(default_factory=list)  # of the kept rows among the outputs
+
+    def predict(self, groups: Iterable[Batch]) -> Fields:
+        for group in groups:
+            self._read(group)
+        fields = self.collector.joined()
+        if self.joint:
+            order, like = torch.cat(self._order).argsort(), fields["variance"]
+            cure = "Predict fewer examples at once."
+            require_memory(24 * len(order) ** 2, like.device, "The joint covariance", cure)
+            joint = self.fitted.posterior.joint(self._kept).to(like.dtype).to(like.device)
+            fields["joint_covariance"] = joint[order][:, order].reshape(*like.shape, *like.shape)
+        return fields
+
+    def _read(self, group: Batch) -> None:
+        recipe, layout = self.fitted.recipe.settle(self.session.output_shape(group))
+        flat = len(layout.shape) <= 1
+        # `blocks` says which outputs share a covariance, which may be more than the link needs.
+        blocks = Layout(layout.shape, None) if isinstance(recipe.family, Custom) else layout
+        width = layout.width if self.top_k is None else self._top_width(layout)
+        elements = (
+            math.prod(layout.shape) ** 2
+            if flat and not blocks.axis
+            else layout.positions * width**2
+        )
+        keep = (flat or bool(blocks.axis)) and self.collector.wants_covariance(len(group), elements)
+        if keep and not blocks.axis:
+            blocks = Layout(layout.shape, TOGETHER)
+        width = blocks.width if self.top_k is None else width
+        demand = covariance_demand(self.fitted.posterior, blocks, width, self.session)
+
+        def aim(outputs: Tensor, _: slice) -> Directions:
+            if self.top_k is None:
+                return Directions.identity(outputs, blocks)
+            return Directions(_top_directions(layout.fold(to_float64(outputs)), self.top_k), layout)
+
+        for chunk in self.session.chunks(group, demand, aim):
+            covariance = self._covariance(chunk, blocks, width)
+            f = layout.fold(to_float64(chunk.outputs))
+            if self.top_k is None:
+                fields = self._all_outputs(chunk.outputs, f, covariance, layout, blocks)
+            else:
+                fields = self._top_outputs(chunk.outputs, f, covariance, layout, self.top_k)
+            if keep:
+                kept = covariance[..., : self.top_k, : self.top_k]
+                fields["covariance"] = kept.reshape(len(f), *blocks.position_shape, *kept.shape[2:])
+            self.collector.add(fields)
+            del chunk
+
+    def _top_width(self, layout: Layout) -> int:
+        assert self.top_k is not None
+        if not isinstance(self.fitted.recipe.family, Categorical) or self.top_k > layout.width:
+            raise SubnetlapError(
+                f'top_k={self.top_k} needs "classification" with at least that many classes.'
+            )
+        return min(self.top_k + 1, layout.width)
+
+    def _covariance(self, chunk: Chunk, blocks: Layout, width: int) -> Tensor:
+        """(batch, positions, width, width)."""
+        pieces, start = [], 0
+        examples, offset = len(chunk.outputs), sum(map(len, self._order))
+        for rows in chunk.pieces():
+            if self.joint:
+                rows = rows.settled()
+                numbers = torch.arange(chunk.outputs.numel(), device=rows.device) + offset
+                numbers = blocks.fold(numbers.view(chunk.outputs.shape)).flatten(1)
+                self._order.append(numbers[:, start : start + rows.directions].flatten())
+                self._kept.append(rows)
+                start += rows.directions
+            pieces.append(
+                self.fitted.posterior.covariance(rows, width).unflatten(0, (examples, -1))
+            )
+        return torch.cat(pieces, dim=1)
+
+    def _all_outputs(
+        self, outputs: Tensor, f: Tensor, covariance: Tensor, layout: Layout, blocks: Layout
+    ) -> Fields:
+        variance = blocks.unfold(covariance.diagonal(dim1=2, dim2=3))
+        if layout.axis is None:
+            covariance = layout.fold(variance).unsqueeze(3)
+        summary = self.link.summarise(f, covariance, layout, self.fitted.noise)
+        return {"mean": outputs, "variance": variance, **summary}
+
+    def _top_outputs(
+        self, outputs: Tensor, f: Tensor, covariance: Tensor, layout: Layout, k: int
+    ) -> Fields:
+        logits, classes = f.topk(k, dim=2)
+        if k < layout.width:
+            rest = f.scatter(2, classes, -torch.inf).logsumexp(dim=2, keepdim=True)
+            logits = torch.cat([logits, rest], dim=2)
+        fields = self.link.summarise(logits, covariance, layout, 1.0)
+        return fields | {
+            "mean": layout.unfold(logits[..., :k]).to(outputs.dtype),
+            "variance": layout.unfold(covariance.diagonal(dim1=2, dim2=3)[..., :k]),
+            "probs": layout.unfold(layout.fold(fields["probs"])[..., :k]),
+            "classes": layout.unfold(classes),
+        }
+
+
+def covariance_demand(
+    posterior: Posterior[Any], layout: Layout, width: int, session: Session, copies: int = 1
+) -> Demand:
+    """For `copies` of the (width, width) covariance at each position."""
+    example_bytes = 8 * layout.positions * width * ((5 + copies) * width + 2 * layout.width)
+    what = f"The covariance of {width:,} classes at {layout.positions:,} positions"
+    require_memory(example_bytes, float64_device(session.sandbox.device), what, _FEWER)
+    return Demand(layout.positions * width, width, posterior.row_bytes(), example_bytes)
+
+
+def _top_directions(f: Tensor, k: int) -> Tensor:
+    """The k largest logits, and the log-sum-exp of the others, which stands for them all."""
+    classes = f.topk(k, dim=2).indices
+    units = f.new_zeros(*classes.shape, f.shape[2]).scatter_(3, classes.unsqueeze(3), 1.0)
+    if k == f.shape[2]:
+        return units
+    return torch.cat([units, f.scatter(2, classes, -torch.inf).softmax(dim=2).unsqueeze(2)], dim=2)

@@ -1,0 +1,150 @@
+"""Predictives from samples of the weights, whose cost does not grow with the number of outputs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..batches import Batch
+from ..curvature.products import times
+from ..devices import require_memory, to_float64
+from ..jacobians.budget import Demand, divide_for_samples
+from ..jacobians.differentiator import Session
+from ..jacobians.directions import Directions
+from ..jacobians.forward import push
+from ..jacobians.functional import run_with, selected_values
+from ..likelihoods import Bernoulli, Categorical
+from ..likelihoods.layout import Layout
+from ..posterior.fitted import Fitted
+from ..randomness import Seed, generator, normal
+from .collect import Collector
+from .links import as_two_classes, entropy_of
+from .summaries import Fields, class_fields, real_fields
+
+_BLOCK_ELEMENTS = 2**23
+
+
+def weight_offsets(fitted: Fitted, count: int, seed: Seed, dtype: torch.dtype) -> Tensor:
+    """(count, S) draws of θ minus its fitted value."""
+    posterior, size, rng = fitted.posterior, len(fitted.subnet), generator(seed)
+    what = f"{count:,} samples of {size:,} weights"
+    require_memory(count * size * dtype.itemsize, posterior.device, what, "Draw fewer at once.")
+    offsets = torch.empty(count, size, dtype=dtype, device=posterior.device)
+    for block in offsets.split(max(1, _BLOCK_ELEMENTS // size)):
+        block.copy_(posterior.colour(normal(rng, tuple(block.shape), posterior.device)))
+    return offsets
+
+
+@dataclass(eq=False)
+class Sampler:
+    session: Session
+    fitted: Fitted
+    offsets: Tensor
+    linearised: bool
+
+    def chunks(self, groups: Iterable[Batch]) -> Iterator[tuple[Tensor, Layout, Iterator[Tensor]]]:
+        """Outputs f, their layout, and blocks (n, *f.shape) of sampled outputs minus f."""
+        session = self.session
+        for group in groups:
+            survey = session.survey(group)
+            layout = self.fitted.recipe.settle(session.output_shape(group))[1]
+            limit, itemsize = session.owner.memory_limit, session.dtype.itemsize
+            step, width = divide_for_samples(limit, survey, session.parts, itemsize)
+            by_forward_mode = self.linearised and session.supports_forward_mode(group)
+            for start in range(0, len(group), step):
+                batch = group[start : start + step].to(session.sandbox.device)
+                f = session.sandbox.run(batch)
+                if by_forward_mode:
+                    changes = self._pushed(batch, width)
+                else:
+                    changes = (
+                        self._by_rows(batch, f) if self.linearised else self._evaluated(batch, f)
+                    )
+                yield f, layout, changes
+
+    def _split(self, offsets: Tensor) -> list[Tensor]:
+        offsets = offsets.to(self.session.sandbox.device)
+        return [offsets[..., part.columns] for part in self.session.parts]
+
+    def _pushed(self, batch: Batch, width: int) -> Iterator[Tensor]:
+        for block in self.offsets.split(width):
+            yield push(self.session.sandbox, batch, self.session.parts, self._split(block))
+
+    def _by_rows(self, batch: Batch, f: Tensor) -> Iterator[Tensor]:
+        layout, offsets = Layout(tuple(f.shape[1:]), None), to_float64(self.offsets)
+        demand, changes = Demand(layout.positions, row_bytes=16 * len(offsets)), []
+        for chunk in self.session.chunks(
+            batch, demand, lambda f, _: Directions.identity(f, layout)
+        ):
+            pieces = [times(r, offsets).unflatten(1, (r.examples, -1)) for r in chunk.pieces()]
+            changes.append(torch.cat(pieces, dim=2))
+        yield torch.cat(changes, dim=1).reshape(-1, *f.shape)
+
+    def _evaluated(self, batch: Batch, f: Tensor) -> Iterator[Tensor]:
+        sandbox, parts = self.session.sandbox, self.session.parts
+        fitted = selected_values(sandbox, parts)
+        for offset in self.offsets:
+            values = [a + b.to(a.device) for a, b in zip(fitted, self._split(offset), strict=True)]
+            yield (to_float64(run_with(sandbox, batch, parts, values)) - to_float64(f)).unsqueeze(0)
+
+    def predict(self, groups: Iterable[Batch], collector: Collector) -> Fields:
+        family, count = self.fitted.recipe.family, len(self.offsets)
+        for outputs, layout, changes in self.chunks(groups):
+            f, sums = layout.fold(to_float64(outputs)), _Sums()
+            flat = len(layout.shape) <= 1
+            keep = flat and collector.wants_covariance(len(f), f[0].numel() ** 2)
+            for block in changes:
+                change = layout.fold(to_float64(block).flatten(0, 1)).unflatten(0, (-1, len(f)))
+                sums.add(change=change, square=change.square())
+                if keep:
+                    sums.add(outer=torch.einsum("nbi,nbj->bij", *[change.flatten(2)] * 2)[None])
+                if isinstance(family, Categorical | Bernoulli):
+                    # A linear model's mirrored draw is free, and cancels the first-order error.
+                    logits = torch.cat([f + change, f - change]) if self.linearised else f + change
+                    logits = as_two_classes(logits) if isinstance(family, Bernoulli) else logits
+                    log_probs = logits.log_softmax(dim=3)
+                    sums.add(probs=log_probs.exp(), entropy=entropy_of(log_probs))
+            shift = torch.zeros_like(f) if self.linearised else sums["change"] / count
+            variance = (sums["square"] / count - shift.square()).clamp(min=0)
+            fields = {
+                "mean": layout.unfold(f + shift).to(outputs.dtype),
+                "variance": layout.unfold(variance),
+            }
+            if keep:
+                centre = shift.flatten(1)
+                fields["covariance"] = sums["outer"] / count - centre[:, :, None] * centre[:, None]
+            if "probs" in sums:
+                draws = count * (2 if self.linearised else 1)
+                log_probs = (sums["probs"] / draws).clamp(min=1e-300).log()
+                information = (entropy_of(log_probs) - sums["entropy"] / draws).clamp(min=0)
+                fields |= class_fields(family, log_probs, information, layout)
+            else:
+                fields |= real_fields(family, f + shift, variance, layout, self.fitted.noise)
+            collector.add(fields)
+        return collector.joined()
+
+    def draw(
+        self, groups: Iterable[Batch], collector: Collector, target_seed: int | None
+    ) -> Tensor:
+        """(n, examples, ...) outputs, or with a seed, one target for each of those outputs."""
+        for outputs, _, changes in self.chunks(groups):
+            draws = torch.cat(
+                [outputs + block.to(outputs.device, self.session.dtype) for block in changes]
+            )
+            collector.add({"draws": draws.transpose(0, 1)})
+        draws = collector.joined()["draws"].transpose(0, 1)
+        if target_seed is None:
+            return draws.contiguous()
+        recipe, layout = self.fitted.recipe.settle(tuple(draws.shape[2:]))
+        f = layout.fold(to_float64(draws).flatten(0, 1))
+        targets = recipe.family._draw(f, layout, generator(target_seed), self.fitted.noise)
+        dtype = draws.dtype if targets.is_floating_point() else targets.dtype
+        return targets.to(dtype).to(draws.device).unflatten(0, draws.shape[:2])
+
+
+class _Sums(dict[str, Tensor]):
+    def add(self, **terms: Tensor) -> None:
+        """Add up each term over its axis 0."""
+        for name, term in terms.items():
+            self[name] = self.get(name, 0) + term.sum(dim=0)

@@ -1,0 +1,110 @@
+"""The default selector: the weights that carry the most predictive variance together."""
+
+from collections.abc import Generator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..devices import at_least_float32
+from ..errors import SubnetlapError, UnsupportedModelError
+from ..jacobians.rows import Rows
+from ..randomness import Seed, resolve_seed
+from ..streams import Stream
+from ..subnet import Subnet, of_tensors, weight_count
+from .pivoting import greedy_columns
+from .pool import Pool
+from .ranking import largest_of
+from .sampled_rows import RowSampler, Scorer
+from .structural import last_layer
+from .task import POOL_EXAMPLES, DataSelector, Task
+
+_ALL_ARE_CANDIDATES = 2048  # up to this many weights, scoring them first would save nothing
+_MOST_ROWS = 12288
+_LEAST_ROWS = 384  # with fewer, the weights' own scores are the better guide
+
+
+@dataclass(frozen=True, eq=False)
+class Greedy(DataSelector):
+    """Adds, one at a time, the weight that raises the summed predictive variance most.
+
+    The variance is that of the (centred) outputs on the training inputs, or on `inputs`: unlabelled
+    inputs or batches of them, such as those you will predict on. `prior_precision` defaults to
+    the fit's.
+    """
+
+    prior_precision: float | None = field(default=None, kw_only=True)
+    inputs: Any = field(default=None, kw_only=True, repr=False)
+    seed: Seed = field(default=0, kw_only=True)
+
+    def _select(self, task: Task, count: int) -> Subnet:
+        model, seed, limit = task.model, resolve_seed(self.seed), task.memory_limit
+        if count == weight_count(model):
+            return Subnet.whole(model)
+        precision, aimed = self.prior_precision or task.prior_precision, task.pool
+        if self.inputs is not None:
+            aimed = Pool(POOL_EXAMPLES, limit).read(
+                Stream(self.inputs, limit).inputs(model, "Sample")
+            )
+        scorer = Scorer(task, seed)
+        itemsize = at_least_float32(next(model.parameters()).dtype).itemsize
+
+        def affordable_rows(candidates: int) -> int:
+            return min(_MOST_ROWS, limit // 2 // (itemsize * candidates))
+
+        candidates = scorer.subnet
+        few = len(candidates) <= max(_ALL_ARE_CANDIDATES, 5 * count)
+        if not few or affordable_rows(len(candidates)) < _LEAST_ROWS:
+            sensitivity = np.nan_to_num(scorer.sensitivity(aimed), copy=False, nan=-1)
+            gain = sensitivity / (np.nan_to_num(scorer.curvature(), copy=False) + precision)
+            candidates = Subnet.from_indices(model, _candidates(task, sensitivity, gain, count))
+            if affordable_rows(len(candidates)) < _LEAST_ROWS:
+                score = np.copysign(sensitivity * gain, sensitivity)
+                return Subnet.from_indices(model, largest_of(score, count))
+            del sensitivity, gain
+        if len(candidates) < count:
+            raise SubnetlapError(
+                f"Only {len(candidates)} weights are not quantised; ask for fewer."
+            )
+
+        rows, sampler = (
+            affordable_rows(len(candidates)),
+            RowSampler(task, candidates, seed + 2, limit // 3),
+        )
+        curvature = _transposed(sampler.curvature(rows * 2 // 3), rows * 2 // 3).div_(
+            precision**0.5
+        )
+        target = _transposed(sampler.jacobian(aimed, rows // 3), rows // 3)
+        return Subnet.from_indices(
+            model, candidates.indices.numpy()[greedy_columns(curvature, target, count)]
+        )
+
+
+def _candidates(task: Task, sensitivity: np.ndarray, gain: np.ndarray, count: int) -> np.ndarray:
+    """The best by gain alone miss weights that the data pins down singly but not together."""
+    model, usable = task.model, int((sensitivity >= 0).sum())
+    each = min(usable, max(2 * count, _ALL_ARE_CANDIDATES // 2))
+    positions = last_layer(model, next(task.pool.sample(2))[0])
+    last = np.array([], dtype=np.int64)
+    with suppress(UnsupportedModelError):  # a quantised head has no candidates
+        last = of_tensors(model, positions).indices.numpy()
+        last = last[largest_of(gain[last], min(len(last), 2 * each))]
+    return np.unique(np.concatenate([largest_of(gain, each), largest_of(sensitivity, each), last]))
+
+
+def _transposed(pieces: Generator[Rows, None, None], most: int) -> Tensor:
+    """All the rows, of which there are at most `most`, as (candidates, rows)."""
+    matrix, filled = None, 0
+    with closing(pieces):
+        for rows in pieces:
+            block = rows.matrix().flatten(0, 1)
+            if matrix is None:
+                matrix = block.new_empty(block.shape[1], most)
+            matrix[:, filled : filled + len(block)] = block.T
+            filled += len(block)
+    assert matrix is not None
+    if not matrix[:, :filled].sum().isfinite():
+        raise SubnetlapError("The model's gradients hold NaN or infinity; mend the model.")
+    return matrix[:, :filled] if 2 * filled > most else matrix[:, :filled].clone()

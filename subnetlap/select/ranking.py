@@ -1,0 +1,86 @@
+"""Counting and ranking weights, with no table that has an entry for each."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..devices import CPU, widen
+from ..errors import SubnetlapError
+
+_SLAB = 2**22
+
+# Gives the scores of all weights in order, in pieces, each time that it is called.
+Scores = Callable[[], Iterable[np.ndarray]]
+
+
+def check_size(n: Any) -> None:
+    count = isinstance(n, numbers.Integral) and not isinstance(n, bool) and n >= 1
+    if not count and not (isinstance(n, float | np.floating) and 0 < n <= 1):
+        raise SubnetlapError(
+            f"The subnet's size must be an int of at least 1, or a fraction in (0, 1]; got {n!r}."
+        )
+
+
+def to_count(n: Any, total: int) -> int:
+    """A fraction rounds to the nearest count, halves up, and to at least one."""
+    check_size(n)
+    if not isinstance(n, numbers.Integral):
+        return max(1, math.floor(float(n) * total + 0.5))
+    if n > total:
+        raise SubnetlapError(
+            f"{n} weights were asked for, but the model has {total}; take 1..{total}."
+        )
+    return int(n)
+
+
+def slabs(tensor: Tensor) -> Iterator[Tensor]:
+    return (widen(slab) for slab in tensor.detach().reshape(-1).split(_SLAB))
+
+
+def on_host(scores: Tensor, name: str) -> np.ndarray:
+    values = scores.to(CPU).numpy()
+    if not np.isfinite(values).all():
+        raise SubnetlapError(f"{name} holds or gives NaN or infinity, so it cannot be ranked.")
+    return values
+
+
+def largest(scores: Scores, count: int) -> np.ndarray:
+    """The ascending indices of exactly `count` largest scores. Ties go to the lowest index."""
+    best, threshold = np.empty(0, dtype=np.float32), -np.inf
+    for piece in scores():
+        best = np.concatenate([best, piece[piece > threshold]])
+        if len(best) >= 2 * count:
+            best = np.partition(best, -count)[-count:]
+            threshold = best[0]
+    best = np.partition(best, -count)[-count:]
+    return above(scores, best[0], ties=int((best == best[0]).sum()))
+
+
+def above(scores: Scores, threshold: Any, ties: int) -> np.ndarray:
+    """The indices of all scores above `threshold`, and of the first `ties` equal to it."""
+    found, offset = [], 0
+    for piece in scores():
+        chosen = piece > threshold
+        tied = np.flatnonzero(piece == threshold)[:ties] if ties else []
+        chosen[tied] = True
+        found.append(np.flatnonzero(chosen) + offset)
+        ties, offset = ties - len(tied), offset + len(piece)
+    return np.concatenate(found)
+
+
+def largest_of(scores: np.ndarray, count: int) -> np.ndarray:
+    return largest(lambda: np.array_split(scores, 1 + len(scores) // _SLAB), count)
+
+
+def apportion(count: int, sizes: Sequence[int]) -> list[int]:
+    """Shares in proportion to `sizes` that sum to `count`, by largest remainders."""
+    total = sum(sizes)
+    shares = [count * size // total for size in sizes]
+    by_remainder = sorted(range(len(sizes)), key=lambda i: -(count * sizes[i] % total))
+    for index in by_remainder[: count - sum(shares)]:
+        shares[index] += 1
+    return shares

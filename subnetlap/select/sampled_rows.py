@@ -1,0 +1,146 @@
+"""Rows on a subsample, scaled so that their RᵀR estimates a sum over all the data."""
+
+import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batches import Batch
+from ..curvature.accumulate import labelled_chunks
+from ..curvature.products import column_squares
+from ..curvature.recipe import Recipe
+from ..devices import CPU, send
+from ..errors import SubnetlapError
+from ..jacobians.differentiator import Differentiator, Session
+from ..jacobians.directions import Directions
+from ..jacobians.rows import Rows
+from ..likelihoods import Categorical
+from ..likelihoods.layout import Layout
+from ..randomness import signs
+from ..streams import progress_bar
+from ..subnet import Subnet, is_plain_float, of_tensors, weight_count
+from .pool import Pool
+from .task import Task
+
+# Scoring costs P multiplications or more for each row. These bound the rows for large and small P.
+_SCORING_WORK = 4e9
+_SCORING_ROWS = (256, 8192)
+
+
+class RowSampler:
+    """Exact directions where all the pool's rows are affordable, and random ones where not."""
+
+    def __init__(self, task: Task, subnet: Subnet, seed: int, memory_limit: int) -> None:
+        self.task, self.seed = task, seed
+        self.differentiator = Differentiator(task.model, subnet, task.engine, memory_limit)
+
+    def curvature(self, budget: int) -> Generator[Rows, None, None]:
+        """About `budget` rows at most, for the GGN with its noise and temperature."""
+        return self._rows(self.task.pool, budget, curvature=True)
+
+    def jacobian(self, pool: Pool, budget: int) -> Generator[Rows, None, None]:
+        """The same for Σ JᵀJ over `pool`, with logits centred over the classes."""
+        return self._rows(pool, budget, curvature=False)
+
+    def _rows(self, pool: Pool, budget: int, curvature: bool) -> Generator[Rows, None, None]:
+        task, examples = self.task, min(len(pool), budget)
+        with (
+            self.differentiator.open() as session,
+            progress_bar("Select", examples, task.progress) as bar,
+        ):
+            first = next(task.pool.sample(2))[0]
+            base = task.recipe.settle(session.output_shape(first), first.targets)[0]
+            base = replace(
+                base, kind="ggn", seed=self.seed + curvature, mc_samples=budget // examples
+            )
+            drawn = 0
+            for group, weights in pool.sample(examples):
+                recipe, layout = base.settle(session.output_shape(group))
+                if recipe.demand(layout).directions > recipe.mc_samples:
+                    recipe = replace(recipe, kind="mc")
+                weights = weights * (task.curvature_scale if curvature else 1 / pool.population)
+                yield from _group_rows(session, group, weights, recipe, layout, drawn, curvature)
+                bar.update(len(group))
+                drawn += len(group) * recipe.draws(layout)
+
+
+def _group_rows(
+    session: Session,
+    group: Batch,
+    weights: np.ndarray,
+    recipe: Recipe,
+    layout: Layout,
+    drawn: int,
+    curvature: bool,
+) -> Iterator[Rows]:
+    def aim(f: Tensor, y: Tensor, place: slice) -> Directions:
+        offset = drawn + place.start * recipe.draws(layout)
+        choose = recipe.directions if curvature else partial(_output_directions, recipe)
+        directions = choose(f, y, layout, offset)
+        factors = send(torch.from_numpy(np.sqrt(weights[place])), f.device)
+        return replace(directions, vectors=directions.vectors * factors[:, None, None, None])
+
+    targets = recipe.family._targets(group, layout) if curvature else torch.from_numpy(weights)
+    for chunk, _, _ in labelled_chunks(session, group, targets, layout, recipe.demand(layout), aim):
+        yield from chunk.pieces()
+
+
+def _output_directions(
+    recipe: Recipe, f: Tensor, y: Tensor, layout: Layout, drawn: int
+) -> Directions:
+    classes = isinstance(recipe.family, Categorical)
+    if recipe.kind == "ggn" and classes:  # at equal logits, the Hessian is a multiple of centring
+        labels = f.new_zeros(f.shape[:2], dtype=torch.long)
+        root = Categorical()._root(torch.zeros_like(f), labels)
+        return Directions(root * math.sqrt(layout.width), layout)
+    if recipe.kind == "ggn":
+        return Directions.identity(f, layout)
+    vectors = signs(recipe.seed, drawn, (*f.shape[:2], recipe.mc_samples, layout.width), f.device)
+    if classes:
+        vectors = vectors - vectors.mean(dim=3, keepdim=True)
+    return Directions.spanning(vectors / math.sqrt(recipe.mc_samples), layout)
+
+
+class Scorer:
+    """Sums of squares for all weights, tensor by tensor, with no Jacobian in P."""
+
+    def __init__(self, task: Task, seed: int) -> None:
+        weights = list(task.model.parameters())
+        self.subnet = of_tensors(
+            task.model, [i for i, w in enumerate(weights) if is_plain_float(w)]
+        )
+        self._starts = np.cumsum([0, *(weight.numel() for weight in weights)])
+        self._sampler = RowSampler(task, self.subnet, seed, task.memory_limit * 3 // 4)
+        self._budget = int(np.clip(_SCORING_WORK / weight_count(task.model), *_SCORING_ROWS))
+
+    def curvature(self) -> np.ndarray:
+        """The GGN's diagonal, (P,). Weights that cannot be selected get NaN."""
+        return self._squares(self._sampler.curvature(self._budget))
+
+    def sensitivity(self, pool: Pool) -> np.ndarray:
+        """The mean squared Jacobian, (P,), likewise."""
+        return self._squares(self._sampler.jacobian(pool, self._budget))
+
+    def _squares(self, pieces: Generator[Rows, None, None]) -> np.ndarray:
+        sums: dict[int, Tensor] = {}
+        with closing(pieces):
+            for rows in pieces:
+                for part, block in rows:
+                    squares = column_squares(block, exact=False)
+                    sums[part.position] = squares.add_(sums.get(part.position, 0))
+        dtype = next(iter(sums.values())).to(CPU)[:0].numpy().dtype
+        scores = np.full(self._starts[-1], np.nan, dtype=dtype)
+        for position in list(sums):
+            own = sums.pop(position).to(CPU).numpy()
+            if not np.isfinite(own).all():
+                name = self.subnet._shapes[position][0]
+                raise SubnetlapError(
+                    f"The gradient of {name} holds NaN or infinity; mend the model."
+                )
+            scores[self._starts[position] : self._starts[position + 1]] = own
+        return scores

@@ -1,0 +1,130 @@
+"""Selectors that look at the model's structure, not at its values."""
+
+import difflib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..batches import Batch
+from ..errors import SubnetlapError
+from ..fingerprint import bare_name
+from ..jacobians.sandbox import Sandbox, sandboxed
+from ..randomness import Seed, generator
+from ..subnet import Subnet, of_tensors, parameter_shapes, quantised_hint, weight_count
+from .ranking import check_size, to_count
+from .task import first_batch
+
+
+@dataclass(frozen=True)
+class Random:
+    """`n` weights drawn uniformly, without repeats."""
+
+    n: int | float
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        check_size(self.n)
+
+    def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
+        total = weight_count(model)
+        drawn = generator(self.seed).choice(total, to_count(self.n, total), replace=False)
+        return Subnet.from_indices(model, np.sort(drawn))
+
+
+@dataclass(frozen=True, init=False)
+class Named:
+    """Whole tensors, by a parameter's name, a module's name, or a pattern such as `"*.bias"`."""
+
+    patterns: tuple[str, ...]
+
+    def __init__(self, *patterns: str) -> None:
+        if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+            raise SubnetlapError(
+                f'Named takes one or more names, as in Named("fc"); got {patterns}.'
+            )
+        object.__setattr__(self, "patterns", patterns)
+
+    def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
+        parameter_shapes(model)
+        positions = {id(weight): position for position, weight in enumerate(model.parameters())}
+        # A shared weight answers to each of its names, with or without a wrapper's prefix.
+        names = {
+            alias: positions[id(weight)]
+            for name, weight in model.named_parameters(remove_duplicate=False)
+            for alias in (bare_name(name), name)
+        }
+        chosen: set[int] = set()
+        for pattern in self.patterns:
+            hits = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, pattern + ".*")]
+            if not hits:
+                near = difflib.get_close_matches(pattern, names, n=5, cutoff=0)
+                raise SubnetlapError(
+                    f"The pattern {pattern!r} matches no parameter; the nearest names are {near}."
+                    + quantised_hint(model)
+                )
+            chosen.update(names[name] for name in hits)
+        return of_tensors(model, sorted(chosen))
+
+
+@dataclass(frozen=True)
+class LastLayer:
+    """All weights of the last layer that the forward pass uses.
+
+    The order comes from a batch of the data, or else from tracing, or else from registration.
+    """
+
+    def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
+        parameter_shapes(model)
+        return of_tensors(model, last_layer(model, first_batch(model, data)))
+
+
+def last_layer(model: nn.Module, batch: Batch | None) -> list[int]:
+    """The positions of its tensors in `model.parameters()`."""
+    positions = {id(weight): position for position, weight in enumerate(model.parameters())}
+    layers = [sorted({positions[id(w)] for w in layer.parameters()}) for layer in _layers(model)]
+    owners = {position: layer for layer in layers for position in layer}
+    with sandboxed(model) as sandbox:
+        order = _traced_order(sandbox) if batch is None else _observed_order(sandbox, batch)
+    return next(
+        (owners[position] for position in reversed(order) if position in owners), layers[-1]
+    )
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """The innermost modules with parameters. A parametrisation belongs to its layer."""
+    children = [child for name, child in module.named_children() if name != "parametrizations"]
+    inner = [layer for child in children for layer in _layers(child)]
+    return inner or ([module] if next(module.parameters(), None) is not None else [])
+
+
+def _observed_order(sandbox: Sandbox, batch: Batch) -> list[int]:
+    positions = {id(weight): position for position, weight in enumerate(sandbox.constants)}
+    order: list[int] = []
+
+    def watch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size):
+            flat = [x for a in (*args, *kwargs.values()) for x in (a if type(a) is list else [a])]
+            order.extend(positions[id(item)] for item in flat if id(item) in positions)
+        return result
+
+    sandbox.run(batch[:2].to(sandbox.device), watch)
+    return order
+
+
+def _traced_order(sandbox: Sandbox) -> list[int]:
+    positions = {id(weight): position for position, weight in enumerate(sandbox.constants)}
+    named = list(sandbox.model.named_parameters(remove_duplicate=False))
+    with suppress(Exception), torch.random.fork_rng([]):  # symbolic tracing fails in many ways
+        nodes = torch.fx.Tracer().trace(sandbox.model).nodes
+        used = [f"{node.target}." for node in nodes if node.op in ("call_module", "get_attr")]
+        return [
+            positions[id(w)] for path in used for name, w in named if f"{name}.".startswith(path)
+        ]
+    return []

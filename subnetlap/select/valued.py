@@ -1,0 +1,120 @@
+"""Selectors that rank the weights by their values."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..errors import SubnetlapError
+from ..fingerprint import bare_name
+from ..subnet import Subnet, weight_count
+from .ranking import above, apportion, check_size, largest, on_host, slabs, to_count
+
+_Score = Callable[[str, Tensor], Iterator[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class LargestMagnitude:
+    """The `n` weights of largest magnitude, or all with a magnitude of at least `threshold`."""
+
+    n: int | float | None = None
+    threshold: float | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if (self.n is None) == (self.threshold is None):
+            raise SubnetlapError("LargestMagnitude takes either n or threshold=, and not both.")
+        if self.n is not None:
+            check_size(self.n)
+
+    def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
+        if self.n is not None:
+            return _globally(model, self.n, _magnitudes)
+        scores = partial(_all_scores, model, _magnitudes)
+        indices = above(scores, self.threshold, ties=weight_count(model))
+        if not len(indices):
+            top = max(float(piece.max(initial=0)) for piece in scores())
+            raise SubnetlapError(
+                f"No weight reaches threshold={self.threshold}; the largest magnitude is {top:.4g}."
+            )
+        return Subnet.from_indices(model, indices)
+
+
+@dataclass(frozen=True)
+class LayerWise:
+    """`n` weights in all: the largest magnitudes of each tensor, in proportion to its size."""
+
+    n: int | float
+
+    def __post_init__(self) -> None:
+        check_size(self.n)
+
+    def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
+        return _per_tensor(model, self.n, _magnitudes)
+
+
+@dataclass(frozen=True, eq=False)
+class LargestUpdate:
+    """The `n` weights that moved most from `reference`, a model or a state dict.
+
+    With `layerwise`, each tensor gives a share in proportion to its size.
+    """
+
+    n: int | float
+    reference: nn.Module | Mapping[str, Tensor] = field(repr=False)
+    layerwise: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_size(self.n)
+
+    def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
+        state = (
+            self.reference.state_dict() if isinstance(self.reference, nn.Module) else self.reference
+        )
+        if not isinstance(state, Mapping):
+            raise SubnetlapError(
+                f"reference must be a model or a state dict, not {type(state).__name__}."
+            )
+        bare = {bare_name(name): tensor for name, tensor in state.items()}
+
+        def movement(name: str, weight: Tensor) -> Iterator[np.ndarray]:
+            before = state.get(name, bare.get(bare_name(name)))
+            if before is None or before.shape != weight.shape:
+                found = "no such tensor" if before is None else f"shape {tuple(before.shape)}"
+                raise SubnetlapError(
+                    f"{name} has shape {tuple(weight.shape)}, but the reference has {found}; "
+                    "give a reference of the same architecture."
+                )
+            for now, then in zip(slabs(weight), slabs(before), strict=True):
+                yield on_host((now - then.to(now.device)).abs(), name)
+
+        return (_per_tensor if self.layerwise else _globally)(model, self.n, movement)
+
+
+def _magnitudes(name: str, weight: Tensor) -> Iterator[np.ndarray]:
+    return (on_host(slab.abs(), name) for slab in slabs(weight))
+
+
+def _all_scores(model: nn.Module, score: _Score) -> Iterator[np.ndarray]:
+    return (piece for name, weight in model.named_parameters() for piece in score(name, weight))
+
+
+def _globally(model: nn.Module, n: int | float, score: _Score) -> Subnet:
+    count = to_count(n, weight_count(model))
+    return Subnet.from_indices(model, largest(partial(_all_scores, model, score), count))
+
+
+def _per_tensor(model: nn.Module, n: int | float, score: _Score) -> Subnet:
+    count = to_count(n, weight_count(model))
+    named: Sequence[tuple[str, Tensor]] = list(model.named_parameters())
+    shares = apportion(count, [weight.numel() for _, weight in named])
+    found, offset = [], 0
+    for (name, weight), share in zip(named, shares, strict=True):
+        if share:
+            found.append(largest(partial(score, name, weight), share) + offset)
+        else:
+            next(score(name, weight), None)  # a tensor without a share must still be valid
+        offset += weight.numel()
+    return Subnet.from_indices(model, np.concatenate(found))
