@@ -1,0 +1,84 @@
+"""Scores for predictions, as floats.
+
+The class metrics take a `Prediction`, or probabilities as a tensor or array:
+
+| Probabilities | Targets |
+|---|---|
+| (batch, C), or more axes of which one sums to 1 | labels, or one-hot or soft rows |
+| any shape, each the chance of a yes (Bernoulli) | values in [0, 1], shaped alike |
+
+Each metric is a mean over all positions (examples, tokens, pixels or outputs), leaving out those
+with the class label -100.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import SubnetlapError, check_count
+from .predictive.outcomes import Outcomes, as_values, real_targets
+from .predictive.prediction import Prediction
+
+__all__ = ["brier", "calibration_error", "interval_coverage", "nll", "ood_auroc"]
+
+
+def nll(prediction: Any, targets: Any) -> float:
+    """Mean negative log-likelihood in nats, of classes or of a Gaussian prediction's targets.
+
+    A probability that was rounded to zero counts as the least that its dtype could have shown.
+    """
+    if isinstance(prediction, Prediction) and not hasattr(prediction, "probs"):
+        errors = real_targets(prediction, targets) - as_values("mean", prediction.target_mean)
+        variance = as_values("variance", prediction.total_variance)
+        return float((errors.square() / variance + (2 * math.pi * variance).log()).mean() / 2)
+    outcomes = Outcomes.of(prediction, targets)
+    return float(-outcomes.at_target(outcomes.probs.clamp(min=outcomes.floor).log()).mean())
+
+
+def brier(prediction: Any, targets: Any) -> float:
+    """Mean squared error of the probabilities: summed over classes, or (p − y)² for Bernoulli."""
+    outcomes = Outcomes.of(prediction, targets)
+    probs, shares = outcomes.probs, outcomes.targets
+    truth = shares.square().sum(dim=1) if shares.is_floating_point() else 1
+    squares = probs.square().sum(dim=1) - 2 * outcomes.at_target(probs) + truth
+    return float(squares.clamp(min=0).mean()) / (2 if outcomes.binary else 1)
+
+
+def calibration_error(prediction: Any, targets: Any, bins: int = 15) -> float:
+    """Expected gap between the likeliest class's probability and its accuracy, in equal bins."""
+    from torchmetrics.functional.classification import binary_calibration_error  # takes seconds
+
+    confidence, correct = Outcomes.top_label(prediction, targets)
+    return float(binary_calibration_error(confidence, correct.long(), check_count("bins", bins)))
+
+
+def ood_auroc(in_scores: Any, out_scores: Any) -> float:
+    """The chance that an out-of-distribution example scores above an in-distribution one.
+
+    Both are (examples,), of any scale, with more for less familiar: entropy, for instance.
+    """
+    from torchmetrics.functional.classification import binary_auroc  # takes seconds
+
+    inside, outside = _scores("in_scores", in_scores), _scores("out_scores", out_scores)
+    # torchmetrics takes the sigmoid of scores outside [0, 1], which would tie all the large ones.
+    levels, ranks = torch.cat([inside, outside]).unique(return_inverse=True)
+    is_outside = torch.cat([torch.zeros_like(inside), torch.ones_like(outside)]).long()
+    return float(binary_auroc(ranks.double() / len(levels), is_outside))
+
+
+def interval_coverage(prediction: Prediction, targets: Any, level: float = 0.95) -> float:
+    """The share of real targets inside `prediction.interval(level)`."""
+    values = real_targets(prediction, targets)
+    lower, upper = (as_values("interval", end) for end in prediction.interval(level))
+    return float(((lower <= values) & (values <= upper)).double().mean())
+
+
+def _scores(name: str, scores: Any) -> Tensor:
+    values = as_values(name, scores)
+    if values.numel() != len(values):
+        raise SubnetlapError(
+            f"{name} has shape {tuple(values.shape)}; reduce it to one score for each example."
+        )
+    return values.flatten()
