@@ -73,7 +73,7 @@ CASES = {
         peer_fit=_settings("default", 4) + _settings("backpack", 64, 128),
         peer_predict=_settings("backpack", 64, 128),
         batches=(2, 4, 8, 32, 64, 128, 256),
-        floor=((256, "channels-last"), (512, "channels-last")),
+        floor=((256, "contiguous"), (512, "contiguous"), (256, "channels-last")),
     ),
     "mlp": Case(
         "MLP 784-512-512-10 (670k weights), S = 1,000",

@@ -1,7 +1,7 @@
 """The floor: an exact fit's passes and product, without gathering a single Jacobian entry.
 
-It is a yardstick and not a strict bound. Its backward passes reach the input, whereas a fit can
-stop at the first selected layer's output, which on the small models saves a third or more of them.
+Its backward passes stop at the first layer's output, as a fit's do. It runs the model's operations
+as they are, so a fit that finds a shorter way through them can come in under it.
 """
 
 import math
@@ -20,10 +20,10 @@ FORMATS = {"contiguous": torch.contiguous_format, "channels-last": torch.channel
 
 
 def passes(workload: Workload, batch: int, layout: str, options: Options) -> Measurement:
-    """One forward, and classes − 1 backward passes to the input alone."""
+    """One forward, and classes − 1 backward passes with no gradient of any weight."""
     loaded = workload.load(batch, options)
     model = loaded.model.requires_grad_(False).to(memory_format=FORMATS[layout])
-    x = loaded.x.to(memory_format=FORMATS[layout]).requires_grad_()
+    x = loaded.x.to(memory_format=FORMATS[layout])
     directions = torch.randn(CLASSES - 1, batch, CLASSES, device=x.device)
     meter = Meter(options)
     run = partial(_passes, model, x, directions)
@@ -67,12 +67,15 @@ def forward(workload: Workload, batches: Sequence[int], options: Options) -> Mea
 
 
 def _passes(model: nn.Module, x: Tensor, directions: Tensor) -> None:
-    f = model(x)
+    first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    starts: list[Tensor] = []
+    with first.register_forward_hook(lambda _, __, output: starts.append(output.requires_grad_())):
+        f = model(x)
     if x.is_cuda:  # A GPU wants few large kernels, a CPU small working sets.
-        torch.autograd.grad(f, x, directions, is_grads_batched=True)
+        torch.autograd.grad(f, starts, directions, is_grads_batched=True)
         return
     for direction in directions:
-        torch.autograd.grad(f, x, direction, retain_graph=True)
+        torch.autograd.grad(f, starts, direction, retain_graph=True)
 
 
 def _blocks(total: Tensor, rows: Tensor, block: int) -> None:

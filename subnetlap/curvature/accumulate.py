@@ -10,7 +10,8 @@ from ..batches import Batch, first_bad_row
 from ..devices import float64_device, send, to_float64
 from ..errors import SubnetlapError
 from ..jacobians.budget import Demand
-from ..jacobians.differentiator import Chunk, Session
+from ..jacobians.chunk import Chunk
+from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
 from ..jacobians.rows import Rows
 from ..likelihoods.gaussian import Gaussian

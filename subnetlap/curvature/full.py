@@ -8,7 +8,7 @@ from torch import Tensor
 from ..devices import require_memory
 from ..jacobians.rows import Factored, Rows
 
-_ROW_BLOCK_BYTES = 2**26
+_ROW_BLOCK_BYTES = 2**23  # of float64 rows at once, which the allocator can reuse
 
 
 class Full:
@@ -19,7 +19,7 @@ class Full:
     def __init__(self, size: int, device: torch.device) -> None:
         self.require_room(size, device)
         self.size, self.device = size, device
-        height = max(128, size // 32)
+        height = max(200, size // 32)
         self._bounds = [(start, min(size, start + height)) for start in range(0, size, height)]
         length = sum((stop - start) * stop for start, stop in self._bounds)
         self.values = torch.zeros(length, dtype=torch.float64, device=device)
@@ -33,12 +33,14 @@ class Full:
     def add(self, rows: Rows) -> None:
         # A float32 product has eigenvalues that are negative by more than a weak prior.
         rows = rows.settled()
-        step = max(1, max(_ROW_BLOCK_BYTES // (8 * self.size), 512) // rows.directions)
+        step = max(1, max(_ROW_BLOCK_BYTES // (8 * self.size), 1024) // rows.directions)
         for start in range(0, rows.examples, step):
             self._add(rows.select(slice(start, start + step)))
 
     def _add(self, rows: Rows) -> None:
         matrix, done = rows.matrix64(), 0
+        if self._add_sparse(matrix.flatten(0, 1)):
+            return
         for part, block in rows:
             wide = isinstance(block, Factored) and part.shape[1] >= 32 and rows.directions > 2
             if wide and isinstance(block, Factored) and isinstance(part.columns, slice):
@@ -46,6 +48,22 @@ class Full:
                 self._add_factored(part.columns.start, block.double(), matrix)
                 done = part.columns.stop
         self._add_rows(done, self.size, matrix.flatten(0, 1))
+
+    def _add_sparse(self, matrix: Tensor) -> bool:
+        """Leave out columns of zeros (dead units, absent tokens, padded taps) if most are such."""
+        if not matrix.is_cpu or len(matrix) < 256:  # counting them would wait for a GPU
+            return False
+        if 2 * int(matrix[:: len(matrix) // 16].any(dim=0).sum()) > self.size:
+            return False
+        live = ((matrix.amax(dim=0) != 0) | (matrix.amin(dim=0) != 0)).nonzero()[:, 0]
+        if 3 * len(live) > 2 * self.size:
+            return False
+        matrix = torch.gather(matrix, 1, live.expand(len(matrix), -1))
+        for start, stop, panel in self._panels():
+            low, high = torch.searchsorted(live, live.new_tensor([start, stop])).tolist()
+            product = matrix[:, low:high].T @ matrix[:, :high]
+            panel.index_put_((live[low:high, None] - start, live[:high]), product, accumulate=True)
+        return True
 
     def _add_rows(self, low: int, high: int, matrix: Tensor) -> None:
         for start, stop, panel in self._panels(low, high):

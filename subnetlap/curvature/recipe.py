@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..devices import require_memory
 from ..jacobians.budget import Demand
-from ..jacobians.differentiator import Chunk
+from ..jacobians.chunk import Chunk
 from ..jacobians.directions import Directions
 from ..jacobians.rows import Rows
 from ..likelihoods.custom import for_layout

@@ -11,8 +11,9 @@ from .survey import Survey
 
 # The rest is for the group of inputs, the previous chunk's rows and the allocator's slack.
 _USABLE_SHARE = 0.6
-# Above this, an activation leaves the cache and the allocator maps fresh pages for every one.
-_CPU_ACTIVATION_BYTES = 2**24
+# Small activations stay in a CPU's cache, but every chunk reads all the weights, so a large model
+# wants larger ones. Above the upper bound, the allocator maps fresh pages for each.
+_CPU_ACTIVATION_BYTES = (2**22, 2**24)
 # Below this, a backward pass on a CPU is mostly overhead, and batching directions pays.
 _CPU_OVERHEAD_BYTES = 2**19
 _MOST_AT_ONCE = 64
@@ -24,6 +25,7 @@ class Footprint:
 
     fixed: int = 0
     per_direction: int = 0
+    widest: int = 0  # of the readings of one use
 
     @classmethod
     def of(cls, recording: Recording) -> "Footprint":
@@ -35,7 +37,10 @@ class Footprint:
         scratch = max((use.reducer.scratch for use in unfactored), default=0)
         deferred = max((use.part.count for use in unfactored if use.keeps_cotangent), default=0)
         readings = sum(use.slot.numel() for use in uses)
-        return cls(sum(use.reducer.held for use in uses) + scratch, 2 * readings + 3 * deferred)
+        widest = max((use.slot.numel() for use in uses), default=0)
+        return cls(
+            sum(use.reducer.held for use in uses) + scratch, 2 * readings + 3 * deferred, widest
+        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def divide(
     most = max(1, usable // (fixed + demand.directions * row))
     on_cpu = survey.outputs.is_cpu
     if on_cpu:
-        most = min(most, max(1, _CPU_ACTIVATION_BYTES // survey.largest_bytes))
+        most = min(most, _cacheable(survey, demand.directions * footprint.widest * itemsize))
     examples = 1 if survey.branches else math.ceil(available / math.ceil(available / most))
     # One example may be too large by itself; splitting directions further would not help then.
     affordable = max(usable // examples - fixed, usable // 8) // max(row, 1)
@@ -100,7 +105,7 @@ def divide(
     weights = 2 * itemsize * sum(part.size for part in assigned.get("forward", ()))
     forward = 1 + spare // (examples * one_tangent + weights)
     if on_cpu:
-        forward = min(forward, max(1, _CPU_ACTIVATION_BYTES // (examples * survey.largest_bytes)))
+        forward = min(forward, max(1, _cacheable(survey) // examples))
     return Budget(examples, directions, min(backward, _MOST_AT_ONCE), min(forward, _MOST_AT_ONCE))
 
 
@@ -112,11 +117,19 @@ def divide_for_samples(
     one_tangent = _tangent_bytes(survey) + 96 * survey.outputs.numel()
     together = max(1, usable // 2 // one_tangent)
     if survey.outputs.is_cpu:
-        together = min(together, max(1, _CPU_ACTIVATION_BYTES // survey.largest_bytes))
+        together = min(together, _cacheable(survey))
     weights = 2 * itemsize * sum(part.size for part in parts)
     # Samples that go together share the primal pass, but each needs its own copy of the weights.
     width = max(1, min(8, together, usable // 2 // weights))
     return 1 if survey.branches else together // width, width
+
+
+def _cacheable(survey: Survey, row_bytes: int = 0) -> int:
+    """How many examples suit a CPU, if one tensor's rows take `row_bytes` for each."""
+    low, high = _CPU_ACTIVATION_BYTES
+    return max(
+        1, min(max(low, survey.weight_bytes), high) // max(survey.largest_bytes, row_bytes // 2)
+    )
 
 
 def _tangent_bytes(survey: Survey) -> int:

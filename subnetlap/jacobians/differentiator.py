@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,20 +14,14 @@ from ..batches import Batch
 from ..devices import at_least_float32
 from ..errors import check_count, warn
 from ..subnet import Part, Subnet, parts_of
-from .budget import Budget, Demand, Footprint, divide, functional_bytes
-from .directions import Directions
-from .forward import forward_rows
-from .functional import functional_rows
-from .guards import Reference, check_independence, pick_probe, random_direction
+from .budget import Demand, Footprint, divide, functional_bytes
+from .chunk import Aim, Chunk, Schedule
+from .guards import Reference, check_independence, pick_probe
 from .layerwise import Recording
-from .loop import loop_rows
-from .plan import Plan, Planner, failures_as_faults
-from .rows import Block, Dense, Rows
+from .plan import Plan, Planner
 from .sandbox import Sandbox, sandboxed
+from .shortcuts import Shortcuts
 from .survey import Survey, survey
-
-# From a chunk's outputs and its place in the group, to its directions.
-Aim = Callable[[Tensor, slice], Directions]
 
 
 class Differentiator:
@@ -41,7 +35,14 @@ class Differentiator:
         self.footprints: dict[Any, Footprint] = {}
         self.independent = False
         self.last_operation = ""
-        self.reached: set[int] = set()
+
+    @property
+    def reached(self) -> set[int]:
+        return self.planner.reached
+
+    @reached.setter
+    def reached(self, positions: set[int]) -> None:
+        self.planner.reached = positions
 
     @property
     def plan(self) -> Plan:
@@ -66,25 +67,6 @@ class Differentiator:
             )
 
 
-@dataclass(eq=False)
-class Chunk:
-    """Some examples of a group, with their outputs and their rows."""
-
-    place: slice
-    outputs: Tensor
-    directions: Directions
-    step: int
-    first: Rows
-    compute: Callable[[Directions], Rows] | None = field(repr=False)
-
-    def pieces(self) -> Iterator[Rows]:
-        """The rows for consecutive ranges of directions; nearly always just one."""
-        yield self.first
-        for start in range(self.step, len(self.directions), self.step):
-            assert self.compute is not None
-            yield self.compute(self.directions.narrow(start, start + self.step))
-
-
 class Session:
     """A differentiator with its model in the sandbox."""
 
@@ -95,6 +77,7 @@ class Session:
         self.parts = [part.to(weights[part.position].device) for part in parts_of(owner.subnet)]
         self._placed = {part.position: part for part in self.parts}
         self.dtype = at_least_float32(weights[self.parts[0].position].dtype)
+        self._shortcuts = Shortcuts(sandbox, owner.memory_limit // 8)
         self._shrink = 1  # doubles with each out-of-memory error
 
     def survey(self, group: Batch) -> Survey:
@@ -125,7 +108,7 @@ class Session:
             found = self.survey(group)
             probe = pick_probe(group)[0][: 1 if found.branches else 2].to(self.sandbox.device)
             reference = Reference(self.sandbox, probe, self.parts, found.rounding)
-            self.owner.reached |= reference.gradients.keys()
+            self.planner.reached |= reference.gradients.keys()
             self.owner.last_operation = reference.last_operation
             return reference
 
@@ -138,42 +121,55 @@ class Session:
         faults = self.planner.faults(self.sandbox, self.reference(group), "forward", parts)
         return not faults
 
-    def prepare(self, group: Batch, demand: Demand) -> tuple[dict[str, list[Part]], Budget]:
+    def schedule(self, group: Batch, demand: Demand) -> Schedule:
         found, limit = self.survey(group), self.owner.memory_limit // self._shrink
-        reference = self.reference(group)
-        assigned = self.planner.assign(self.sandbox, reference, demand.directions, {})
-        too_large = functional_bytes(found, assigned.get("functional", ()), self.dtype.itemsize)
-        if "functional" in assigned and self.planner.engine == "auto" and too_large > limit // 8:
+        planner, sandbox, reference = self.planner, self.sandbox, self.reference(group)
+        assigned = planner.assign(sandbox, reference, demand.directions, {})
+        needed = functional_bytes(found, assigned.get("functional", ()), self.dtype.itemsize)
+        if "functional" in assigned and planner.engine == "auto" and needed > limit // 8:
             obstacles = {"functional": "whole gradients for many examples need too much memory"}
-            assigned = self.planner.assign(self.sandbox, reference, demand.directions, obstacles)
+            assigned = planner.assign(sandbox, reference, demand.directions, obstacles)
         assigned = {e: [self._placed[p.position] for p in parts] for e, parts in assigned.items()}
-        footprint = self._footprint(group, assigned.get("layerwise", []))
+        layerwise = assigned.get("layerwise", [])
+        footprint = self._footprint(group, layerwise)
         budget = divide(limit, len(group), demand, found, footprint, assigned, self.dtype.itemsize)
-        return assigned, budget
+        if self.differentiable:
+            budget = replace(budget, backward_width=1)
+        work = len(group) * (1 + demand.directions) * found.activation_bytes
+        worthwhile = bool(layerwise) and not self.differentiable and self._shortcuts.repaid_by(work)
+        allowed = worthwhile and planner.allows(self._shortcuts, sandbox, reference, layerwise)
+        shortcuts = self._shortcuts if allowed else None
+        return Schedule(
+            sandbox,
+            planner,
+            self.parts,
+            assigned,
+            budget,
+            self.dtype,
+            self.differentiable,
+            shortcuts,
+        )
 
     def chunks(self, group: Batch, demand: Demand, aim: Aim) -> Iterator[Chunk]:
-        assigned, budget = self.prepare(group, demand)
-        start = 0
+        schedule, start = self.schedule(group, demand), 0
         while start < len(group):
+            budget = schedule.budget
             place = slice(start, min(len(group), start + budget.examples))
             try:
-                chunk = self._chunk(
-                    group[place].to(self.sandbox.device), place, aim, assigned, budget
-                )
+                chunk = schedule.run(group[place].to(self.sandbox.device), place, aim)
             except torch.OutOfMemoryError:
-                if budget.examples == 1 and budget.directions <= demand.multiple:
+                size = place.stop - start, budget.directions
+                if size <= (1, demand.multiple):
                     raise
-                chunk, smaller = None, budget
-                while (smaller.examples, smaller.directions) == (
-                    budget.examples,
-                    budget.directions,
-                ):
+                chunk = None
+                while (budget.examples, budget.directions) >= size:
                     self._shrink *= 2
-                    smaller = self.prepare(group, demand)[1]
+                    budget = self.schedule(group, demand).budget
             if chunk is None:
-                assigned, budget = self.prepare(group, demand)
+                schedule = self.schedule(group, demand)
                 continue
             yield chunk
+            del chunk
             start = place.stop
 
     def _footprint(self, group: Batch, parts: list[Part]) -> Footprint:
@@ -182,67 +178,3 @@ class Session:
             example = group[:1].map(Tensor.detach).to(self.sandbox.device)
             self.owner.footprints[key] = Footprint.of(Recording(self.sandbox, example, parts))
         return self.owner.footprints.get(key, Footprint())
-
-    def _chunk(
-        self, batch: Batch, place: slice, aim: Aim, assigned: dict[str, list[Part]], budget: Budget
-    ) -> Chunk | None:
-        """None if a guard failed on this batch, and the plan has to be made again."""
-        recording = Recording(
-            self.sandbox, batch, assigned.get("layerwise", []), self.differentiable
-        )
-        graph = recording.graph
-        unchecked = graph.routes or graph.signature not in self.planner.attributed
-        if len(batch) > 1 and recording.uses and unchecked:
-            with failures_as_faults(recording.parts, recording.faults):
-                recording.check_attribution(random_direction(recording.outputs))
-            self.planner.attributed.add(graph.signature)
-        if recording.faults:
-            self.planner.reject("layerwise", recording.faults)
-            return None
-        outputs = recording.outputs if self.differentiable else recording.outputs.detach()
-        directions = aim(outputs.detach(), place)
-        budget = replace(budget, backward_width=1) if self.differentiable else budget
-
-        def compute(some: Directions) -> Rows:
-            blocks = recording.blocks(some, budget.backward_width)
-            blocks |= self._fallback_blocks(batch, some, outputs, assigned, budget)
-            self.owner.reached |= blocks.keys() - {
-                part.position for e in ("forward", "functional") for part in assigned.get(e, ())
-            }
-            zero = torch.zeros((), dtype=self.dtype, device=self.sandbox.device)
-            filled = [
-                blocks.get(part.position) or Dense(zero.expand(len(batch), len(some), part.count))
-                for part in self.parts
-            ]
-            return Rows(self.parts, filled, len(batch), len(some), self.sandbox.device)
-
-        first = compute(directions.narrow(0, budget.directions))
-        more = compute if len(directions) > budget.directions else None  # or the graph can go
-        return Chunk(place, outputs, directions, budget.directions, first, more)
-
-    def _fallback_blocks(
-        self,
-        batch: Batch,
-        directions: Directions,
-        outputs: Tensor,
-        assigned: dict[str, list[Part]],
-        budget: Budget,
-    ) -> dict[int, Block]:
-        sandbox, found = self.sandbox, dict[int, Tensor | None]()
-        looped = list(assigned.get("loop", ()))
-        for engine in assigned.keys() & {"forward", "functional"}:
-            parts, faults = assigned[engine], dict[int, str]()
-            with failures_as_faults(parts, faults):
-                if engine == "functional":
-                    rows = functional_rows(sandbox, batch, parts, directions, outputs)
-                else:
-                    width = budget.forward_width
-                    rows = [forward_rows(sandbox, batch, part, directions, width) for part in parts]
-                found |= {part.position: block for part, block in zip(parts, rows, strict=True)}
-            if faults:  # this batch took a path that the trial did not
-                self.planner.reject(engine, faults)
-                looped += parts
-        if looped:
-            slow = loop_rows(sandbox, batch, looped, directions, self.differentiable)
-            found |= {part.position: block for part, block in zip(looped, slow, strict=True)}
-        return {position: Dense(rows) for position, rows in found.items() if rows is not None}

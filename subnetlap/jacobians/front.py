@@ -48,7 +48,7 @@ def plan(
     differentiator = Differentiator(model, bind(subnet, model), engine, memory_limit)
     batch = one_batch(x)
     with differentiator.open() as session:
-        session.prepare(batch, Demand(math.prod(session.output_shape(batch))))
+        session.schedule(batch, Demand(math.prod(session.output_shape(batch))))
     return differentiator.plan
 
 

@@ -52,6 +52,8 @@ def read_graph(outputs: Tensor) -> Graph:
             leaves.add(id(node.variable))
         elif name == "CheckpointFunctionBackward":
             raise UnsupportedModelError(REENTRANT)
+        elif reason := getattr(getattr(node, "_forward_cls", None), "surrogate_reason", None):
+            raise UnsupportedModelError(reason)  # its backward is, by its own word, no derivative
         elif "NotImplemented" in node.name():
             raise UnsupportedModelError(
                 "An operation after the selected weights has no derivative, as quantised layers "

@@ -16,6 +16,7 @@ from ..subnet import Part
 from .directions import Directions
 from .graph import read_graph
 from .loop import tapped_weights
+from .rows import Block, Factored
 from .sandbox import Sandbox
 from .survey import Survey, survey
 from .taps import pull
@@ -80,7 +81,7 @@ def check_independence(sandbox: Sandbox, probe: Batch, first: Survey, selected: 
 
 
 class Reference:
-    """Plain autograd's gradient of Σ weight × v·f over the probe, for engines to reproduce.
+    """Autograd's gradient of Σ weight × v·f over the probe, for engines to reproduce.
 
     The examples' weights differ, so an engine that credits the wrong example cannot pass.
     """
@@ -110,13 +111,20 @@ class Reference:
         typical = math.hypot(*self._norms.values()) / math.sqrt(sum(part.count for part in parts))
         self._floor = max(self.tolerance * typical / 20, 4 * rounding * max(typical, 0.1))
 
-    def agrees(self, part: Part, rows: Tensor | None) -> bool:
-        """`rows` (examples, 1, count) are an engine's for `self.direction`; None stands for zero."""
+    def agrees(self, part: Part, block: Block | None) -> bool:
+        """`block` is an engine's rows for `self.direction`; None stands for zero."""
         wanted = self.gradients.get(part.position)
-        found = None if rows is None else _clean(self.weights.to(rows) @ rows[:, 0])
-        sides = [side for side in (wanted, found) if side is not None]
-        gap = sides[0] - sides[1] if len(sides) == 2 else sides[0] if sides else None
-        return gap is None or float(gap.norm()) <= self._allowance(part)
+        if block is None:
+            return self._norms.get(part.position, 0) <= self._allowance(part)
+        if isinstance(block, Factored):
+            weighted = self.weights.to(block.inputs)[:, None] * block.inputs
+            found = _clean(block.cotangents[:, 0].T @ weighted).flatten()
+        else:
+            rows = block.dense()[:, 0]
+            found = _clean(self.weights.to(rows) @ rows)
+        return float((found if wanted is None else found.sub_(wanted)).norm()) <= self._allowance(
+            part
+        )
 
     def agrees_along(
         self, parts: Sequence[Part], tangents: Sequence[Tensor], change: Tensor

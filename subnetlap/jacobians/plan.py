@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import SubnetlapError, UnsupportedModelError, check_choice
 from ..subnet import Part
+from .directions import Directions
 from .forward import push
 from .functional import functional_rows
-from .guards import Reference
+from .guards import Reference, random_direction
 from .layerwise import Recording
-from .sandbox import Sandbox
+from .rows import Dense
+from .sandbox import Handler, Sandbox
 
 ENGINES = ("layerwise", "forward", "functional", "loop")
 
@@ -42,7 +45,9 @@ class Planner:
         self.parts, self.engine = parts, engine
         # By engine and position: why the engine would be wrong, or None if it passed its trial.
         self.verdicts: dict[str, dict[int, str | None]] = {name: {} for name in ENGINES}
-        self.attributed: set[int] = set()  # signatures of graphs that passed the second guard
+        self.takes_shortcuts: bool | None = None
+        self.reached: set[int] = set()  # positions of the tensors that some output depended on
+        self._attributed: set[Any] = set()  # forms and graphs that passed the second guard
         self.plan = Plan({}, {})
 
     def reject(self, engine: str, faults: dict[int, str]) -> None:
@@ -118,22 +123,60 @@ class Planner:
             verdicts |= {part.position: faults.get(part.position) for part in untried}
         return {part.position: why for part in parts if (why := verdicts[part.position])}
 
+    def allows(
+        self,
+        shortcuts: Handler,
+        sandbox: Sandbox,
+        reference: Callable[[], Reference],
+        parts: Sequence[Part],
+    ) -> bool:
+        if self.takes_shortcuts is None:
+            faults: dict[int, str] = {}
+            with failures_as_faults(parts, faults):
+                recording = Recording(sandbox, reference().probe, parts, execute=shortcuts)
+                faults |= self._try_recording(recording, reference())
+            self.takes_shortcuts = not faults
+        return self.takes_shortcuts
+
+    def accepts(self, recording: Recording) -> bool:
+        """The first two guards, on every batch. What fails them leaves the layer-wise engine."""
+        batch, graph = recording.batch, recording.graph
+        unchecked = graph.routes or (batch.form, graph.signature) not in self._attributed
+        if len(batch) > 1 and recording.uses and unchecked:
+            checked = recording
+            if len(batch) > 4 and not graph.routes:  # two examples stand for all with their graph
+                small = Recording(
+                    recording.sandbox, batch[:2], recording.parts, execute=recording.execute
+                )
+                checked = small if small.graph.signature == graph.signature else recording
+            with failures_as_faults(checked.parts, checked.faults):
+                self._attribute(checked, random_direction(checked.outputs))
+            recording.faults |= checked.faults
+        self.reject("layerwise", recording.faults)
+        return not recording.faults
+
+    def _attribute(self, recording: Recording, direction: Directions) -> None:
+        recording.check_attribution(direction)
+        if not recording.faults:
+            self._attributed.add((recording.batch.form, recording.graph.signature))
+
+    def _try_recording(self, recording: Recording, reference: Reference) -> dict[int, str]:
+        faults: dict[int, str] = {}
+        with failures_as_faults(recording.parts, faults):
+            if len(recording.batch) > 1:
+                self._attribute(recording, reference.direction)
+            blocks = recording.blocks(reference.direction)
+            for part in recording.parts:
+                if not reference.agrees(part, blocks.get(part.position)):
+                    faults[part.position] = _MISMATCH
+        return faults | recording.faults
+
     def _try(
         self, engine: str, sandbox: Sandbox, reference: Reference, parts: Sequence[Part]
     ) -> dict[int, str]:
         probe, faults = reference.probe, dict[int, str]()
         if engine == "layerwise":
-            recording = Recording(sandbox, probe, parts)
-            with failures_as_faults(parts, faults):
-                if len(probe) > 1:
-                    recording.check_attribution(reference.direction)
-                    self.attributed.add(recording.graph.signature)
-                blocks = recording.blocks(reference.direction)
-                for part in parts:
-                    block = blocks.get(part.position)
-                    if not reference.agrees(part, None if block is None else block.dense()):
-                        faults[part.position] = _MISMATCH
-            return faults | recording.faults
+            return self._try_recording(Recording(sandbox, probe, parts), reference)
         # An engine that cannot see which tensors go unused must not hide that they do.
         unused = [part for part in parts if part.position not in reference.gradients]
         if self.engine == "auto" and unused:
@@ -144,7 +187,9 @@ class Planner:
                 rows = functional_rows(
                     sandbox, probe, parts, reference.direction, reference.outputs
                 )
-                agree = [reference.agrees(*pair) for pair in zip(parts, rows, strict=True)]
+                agree = [
+                    reference.agrees(p, Dense(each)) for p, each in zip(parts, rows, strict=True)
+                ]
             else:
                 rng = np.random.default_rng(0)
                 tangents = [torch.from_numpy(rng.standard_normal((1, p.count))) for p in parts]

@@ -185,7 +185,8 @@ def _keep(module: nn.Module, stack: ExitStack) -> None:
     """Arrange for `module` to get back all its attributes, parameters and buffers."""
     if isinstance(module, torch.jit.ScriptModule):  # its state lives in C++
         stack.callback(setattr, module, "training", module.training)
-        for holder in module._parameters, module._buffers:
+        holders: list[Any] = [module._parameters, module._buffers]
+        for holder in holders:
             for name, tensor in holder.items():
                 stack.callback(holder.__setitem__, name, tensor)
         return

@@ -27,6 +27,7 @@ class Survey:
     outputs: Tensor = field(init=False)
     activation_bytes: int = 0  # of all that the example's forward pass makes
     largest_bytes: int = 0  # of the largest activation or convolution workspace
+    weight_bytes: int = 0
     rounding: float = 0.0  # machine epsilon of the coarsest dtype on the way
     branches: bool = False  # Python code reads values that come from the input
     opaque_branches: bool = False  # TorchScript does, so which way it went is unknown
@@ -42,6 +43,9 @@ def survey(sandbox: Sandbox, batch: Batch, selected: set[int]) -> Survey:
         _survey_script(sandbox, batch, result)
     result.rounding = max(result.rounding, torch.finfo(result.outputs.dtype).eps)
     result.largest_bytes = max(result.largest_bytes, result.outputs.nbytes)
+    result.weight_bytes = sum(
+        weight.numel() * weight.element_size() for weight in sandbox.constants
+    )
     return result
 
 

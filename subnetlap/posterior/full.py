@@ -12,7 +12,7 @@ from ..curvature.products import grouped_product
 from ..devices import available_bytes
 from ..jacobians.rows import Factored, Rows
 from .base import Posterior, Spectrum
-from .factor import cholesky, eigen, solve_rows
+from .factor import cholesky, eigen
 
 # Up to here samples use the symmetric root, as `gram` does, so a seed gives the same draws in both.
 # Above, an eigendecomposition takes too long.
@@ -37,7 +37,19 @@ class FullPosterior(Posterior[Full]):
         return 20 * self.curvature.size
 
     def covariance(self, rows: Rows, group: int) -> Tensor:
-        return grouped_product(self._whiten(rows), group) / self.scale
+        rows, size = rows.settled(), self.curvature.size
+        # Blocks that the allocator can reuse, but enough rows to repay reading the factor.
+        step = (
+            max(1, max(2**20 // size, size // 2) // rows.directions)
+            if rows.device.type == "cpu"
+            else rows.examples
+        )
+        blocks = (
+            rows.select(slice(start, start + step)) for start in range(0, rows.examples, step)
+        )
+        return (
+            torch.cat([grouped_product(self._whiten(each), group) for each in blocks]) / self.scale
+        )
 
     def joint(self, segments: Sequence[Rows]) -> Tensor:
         whitened = torch.cat([self._whiten(rows) for rows in segments])
@@ -65,7 +77,9 @@ class FullPosterior(Posterior[Full]):
         cheaper = 4 * (size + rows.directions * (4 * units + rest)) < rows.directions * size
         room = "_whitener" in vars(self) or cheaper and 16 * size**2 < available_bytes(self.device)
         if not (cheaper and room and size >= 256):
-            return solve_rows(self.factor, rows.matrix64().flatten(0, 1))
+            matrix = rows.matrix64().flatten(0, 1).T
+            out = None if matrix.requires_grad else matrix
+            return torch.linalg.solve_triangular(self.factor, matrix, upper=False, out=out).T
         total = self.factor.new_zeros(rows.examples, rows.directions, size)
         for part, block in rows:
             own = self._whitener[part.columns]

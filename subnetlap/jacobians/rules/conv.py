@@ -39,6 +39,11 @@ class Geometry:
         stride = per_axis(arguments.get("stride", 1))
         return cls(kernel, stride, dilation, before, arguments.get("groups", 1))
 
+    def grid(self, size: Sequence[int]) -> list[int]:
+        """The output's size, under even padding."""
+        axes = zip(size, self.kernel, self.stride, self.dilation, self.before, strict=True)
+        return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, d, p in axes]
+
     def windows(self, wide: Tensor, grid: Sequence[int]) -> Tensor:
         """(N, channels, ...) -> (N, channels, *grid, *kernel), a view of the padded tensor."""
         spans = [d * (k - 1) + 1 for d, k in zip(self.dilation, self.kernel, strict=True)]
@@ -49,7 +54,8 @@ class Geometry:
         view = F.pad(wide, pads) if any(pads) else wide
         for axis, span in enumerate(spans):
             view = view.unfold(2 + axis, span, self.stride[axis]).narrow(2 + axis, 0, grid[axis])
-        return view[(..., *(slice(None, None, d) for d in self.dilation))]
+        taps: Any = (..., *(slice(None, None, d) for d in self.dilation))
+        return view[taps]
 
 
 def conv_weight(call: Call) -> Reducer:
@@ -103,11 +109,17 @@ def _gathered(call: Call, geometry: Geometry, grid: Sequence[int]) -> _Route:
     unit_count, channels_per_group = call.part.shape[:2]
     channels = channels + units // (unit_count // geometry.groups) * channels_per_group
 
+    after_grid: Any = (..., channels, *offsets)
+    before_grid: Any = (slice(None), channels, *offsets)
+
     def wide(tensor: Tensor) -> Tensor:
-        view = geometry.windows(tensor, grid).movedim(1, 1 + len(grid))
-        patches = widen(view[(..., channels, *offsets)]).flatten(1, -2)
+        view = geometry.windows(tensor, grid)
         # Keep to the output's memory order, so that no cotangent needs a transpose.
-        return patches.contiguous() if call.channels_last else patches.mT.contiguous().mT
+        if call.channels_last:
+            patches = view.movedim(1, 1 + len(grid))[after_grid]
+            return widen(patches).flatten(1, -2).contiguous()
+        by_tap = view.movedim(tuple(range(2, 2 + len(grid))), tuple(range(-len(grid), 0)))
+        return widen(by_tap[before_grid]).flatten(2).mT
 
     def narrow(tensor: Tensor) -> Tensor:
         if tensor.stride(1) == 1:

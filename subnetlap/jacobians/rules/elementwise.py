@@ -8,7 +8,7 @@ from .reducer import Call, NoRule, Reducer, sum_positions, take
 
 
 def trailing(call: Call, multiplier: Tensor | None = None) -> Reducer:
-    """A tensor shaped like the output's last axes; the output is it times `multiplier`, plus more."""
+    """A tensor shaped like the output's last axes, which adds to it, times any `multiplier`."""
     axes, entries = len(call.part.shape), call.part.entries
     if call.output.shape[call.output.ndim - axes :] != call.part.shape:
         raise NoRule("it is broadcast in a way that no rule covers")
