@@ -1,0 +1,117 @@
+"""Train a small conv net on scikit-learn's digits, and compare it with its subnetwork Laplace.
+
+Run `python -m experiments.demo`. It downloads nothing.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from scipy.ndimage import rotate
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import subnetlap as sl
+
+SPLIT = [1000, 297, 500]
+ANGLES = (0, 15, 30, 45, 60)
+SHOWN_ANGLE = 30  # in the reliability diagram
+
+
+def digits() -> list[TensorDataset]:
+    """Training, validation and test sets of (1, 8, 8) images in [0, 1]."""
+    data = load_digits()
+    x, y = torch.tensor(data.images / 16, dtype=torch.float32)[:, None], torch.tensor(data.target)
+    return [TensorDataset(x[rows], y[rows]) for rows in torch.randperm(len(y)).split(SPLIT)]
+
+
+def trained(data: TensorDataset, epochs: int) -> nn.Module:
+    model = nn.Sequential()
+    model.add_module("conv1", nn.Conv2d(1, 16, 3, padding=1))
+    model.add_module("relu1", nn.ReLU())
+    model.add_module("conv2", nn.Conv2d(16, 32, 3, stride=2, padding=1))
+    model.add_module("relu2", nn.ReLU())
+    model.add_module("flatten", nn.Flatten())
+    model.add_module("hidden", nn.Linear(512, 32))
+    model.add_module("relu3", nn.ReLU())
+    model.add_module("head", nn.Linear(32, 10))
+    optimiser = torch.optim.Adam(model.parameters(), lr=3e-3)
+    for _ in range(epochs):
+        for x, y in DataLoader(data, batch_size=50, shuffle=True):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimiser.step()
+    return model.eval()
+
+
+def rotated(images: Tensor, angle: float) -> Tensor:
+    turned = rotate(images.numpy(), angle, (2, 3), reshape=False, order=1, mode="grid-constant")
+    return torch.from_numpy(turned)
+
+
+def print_table(probs: dict[str, dict[int, Tensor]], y: Tensor) -> None:
+    print(f"\n{'test images':<14}{'method':<15}{'accuracy':>9}{'NLL':>8}{'calibration error':>19}")
+    for angle in ANGLES:
+        images = f"rotated {angle}°" if angle else "clean"
+        for method, by_angle in probs.items():
+            p = by_angle[angle]
+            accuracy = (p.argmax(dim=1) == y).float().mean()
+            nll, error = sl.metrics.nll(p, y), sl.metrics.calibration_error(p, y)
+            print(f"{images:<14}{method:<15}{accuracy:>9.1%}{nll:>8.3f}{error:>19.3f}")
+
+
+def draw(probs: dict[str, dict[int, Tensor]], y: Tensor, subnet: sl.Subnet) -> Figure:
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
+    left, middle, right = figure.subplots(1, 3)
+    nlls = {name: [sl.metrics.nll(p, y) for p in each.values()] for name, each in probs.items()}
+    sl.plot.metric_against_shift(ANGLES, nlls, shift="rotation (degrees)", ax=left)
+    left.set_title("Test NLL (lower is better)")
+    for method, by_angle in probs.items():
+        sl.plot.reliability(by_angle[SHOWN_ANGLE], y, bins=10, label=method, ax=middle)
+    middle.set_title(f"Reliability at {SHOWN_ANGLE}° (dashed is ideal)")
+    sl.plot.subnet_weights(subnet, ax=right).set_title(f"Where the {len(subnet):,} weights lie")
+    return figure
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=1000, help="weights in the subnet")
+    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the figure")
+    options = parser.parse_args(arguments)
+
+    torch.manual_seed(options.seed)
+    train, validation, test = digits()
+    print(f"Training a conv net on {len(train):,} digits...")
+    model = trained(train, options.epochs)
+
+    start = time.perf_counter()
+    laplace = sl.fit(model, DataLoader(train, 250), "classification", subnet=options.size)
+    engines = sorted(set(laplace.plan.engines.values()))
+    laplace = laplace.tune(DataLoader(validation, 250))
+    weights = sum(weight.numel() for weight in model.parameters())
+    print(
+        f"Selected {len(laplace.subnet):,} of {weights:,} weights, fitted, and tuned on "
+        f"{len(validation)} clean validation digits in {time.perf_counter() - start:.1f} s."
+    )
+    print(f"{laplace}\nEngine: {', '.join(engines)}")
+
+    x, y = test.tensors
+    predictions = {angle: laplace.predict(rotated(x, angle)) for angle in ANGLES}
+    probs = {
+        "plain network": {angle: each.mean.softmax(dim=1) for angle, each in predictions.items()},
+        "Laplace": {angle: each.probs for angle, each in predictions.items()},
+    }
+    print_table(probs, y)
+    options.out.mkdir(parents=True, exist_ok=True)
+    draw(probs, y, laplace.subnet).savefig(path := options.out / "demo.png", dpi=130)
+    print(f"\nWrote {path}")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # the net is tiny, and a thread that waits for a busy core stalls it
+    main()
