@@ -1,10 +1,13 @@
 """From whatever a user passes as `subnet=` to one `Subnet`, the same on every rank."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from ..curvature.ranks import Ranks
 from ..errors import SubnetlapError
@@ -35,6 +38,7 @@ def choose(
     ranks: Ranks,
     make_task: Callable[[Pool], Task],
 ) -> Subnet:
+    chosen: Any
     if isinstance(subnet, DataSelector):
 
         def sample() -> Pool:
@@ -67,12 +71,18 @@ def _from_mask(mask: Any, model: nn.Module, stream: Stream) -> Tensor:
     """laplace-torch's SubnetMask, which counts all parameters as we do."""
     if mask._n_params != weight_count(model):
         raise SubnetlapError(
-            f"The mask was made for a model with {mask._n_params} weights, not {weight_count(model)}."
+            f"The mask was made for a model with {mask._n_params} weights, "
+            f"not {weight_count(model)}."
         )
     if mask._indices is not None:
         return mask.indices
     data = _Unreadable(stream, mask) if stream.one_shot else stream.data
-    with preserved(mask.model):  # some masks fit or train on the model itself
+    if isinstance(data, Sequence):  # one mask asks for the loader's dataset
+        data = DataLoader(data, batch_size=None, generator=torch.Generator())  # type: ignore[arg-type]
+    with preserved(mask.model), ExitStack() as stack:  # some masks fit or train on the model itself
+        for module in mask.model.modules():  # and one leaves a hook on the last layer
+            stack.callback(module._forward_hooks.update, dict(module._forward_hooks))
+            stack.callback(module._forward_hooks.clear)
         return mask.convert_subnet_mask_to_indices(mask.get_subnet_mask(data))
 
 
@@ -89,6 +99,7 @@ class _Unreadable:
 def _refuse_one_shot(stream: Stream, selector: Any) -> None:
     if stream.one_shot:
         raise SubnetlapError(
-            f"The data is a one-shot iterator, but it must be read twice: by {type(selector).__name__}"
-            " and by the fit. Pass a DataLoader or a list, or select the subnet first."
+            "The data is a one-shot iterator, but it must be read twice: by "
+            f"{type(selector).__name__} and by the fit. Pass a DataLoader or a list, or select the "
+            "subnet first."
         )

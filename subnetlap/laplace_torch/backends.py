@@ -1,0 +1,258 @@
+"""laplace-torch's curvature interfaces, on our engines.
+
+Its likelihood objects still supply every loss, output Hessian and sample, so that all their options
+mean what they mean there. Outputs are (batch, ..., C), and positions are independent.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from laplace import likelihoods
+from laplace.curvature import CurvatureInterface, EFInterface, GGNInterface
+from torch import Tensor
+
+from ..batches import Batch, first_bad_row
+from ..curvature.diag import Diag
+from ..curvature.full import Full
+from ..devices import CPU, DEFAULT_MEMORY_LIMIT, float64_device, to_float64
+from ..errors import SubnetlapError, check_choice, check_count
+from ..jacobians.budget import Demand
+from ..jacobians.differentiator import Chunk, Differentiator, Session
+from ..jacobians.directions import Directions
+from ..jacobians.front import jacobian_in
+from ..jacobians.plan import ENGINES, Plan
+from ..likelihoods.layout import Layout
+from .conventions import batch_of, keeping_class_of, subnet_of
+
+# From some examples' outputs (batch, ..., C), targets and place, to directions (batch, ..., k, C).
+_Vectors = Callable[[Tensor, Tensor, slice], Tensor]
+
+# By the number of outputs. These exact types are also known to be positive semi-definite.
+_HESSIAN_RANKS: dict[type, Callable[[int], int]] = {
+    likelihoods.GaussianLikelihood: lambda width: width,
+    likelihoods.BernoulliLikelihood: lambda width: width,
+    likelihoods.CategoricalLikelihood: lambda width: max(1, width - 1),
+    likelihoods.HeteroscedasticGaussianLikelihood: lambda width: max(1, width // 2),
+}
+
+
+class _Backend(CurvatureInterface):
+    _kept: tuple[Tensor | None, Differentiator] | None = None  # with the indices that it is for
+
+    def __init__(
+        self,
+        *args: Any,
+        engine: str = "auto",
+        memory_limit: int = DEFAULT_MEMORY_LIMIT,
+        **kwargs: Any,
+    ) -> None:
+        check_choice("engine", engine, ("auto", *ENGINES))
+        self._engine, self._memory_limit = engine, check_count("memory_limit", memory_limit)
+        super().__init__(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_kept"}
+
+    @property
+    def plan(self) -> Plan:
+        """The engines of the latest batch."""
+        return self._differentiator().plan
+
+    def jacobians(self, x: Any, enable_backprop: bool = False) -> tuple[Tensor, Tensor]:
+        """J (*f.shape, S) and f. With `enable_backprop`, both are differentiable in `x`."""
+        if self.last_layer:
+            return super().jacobians(x, enable_backprop)
+        with self._open(x, None, enable_backprop) as (session, batch):
+            return jacobian_in(session, batch)
+
+    def selected_output_jacobians(
+        self, x: Any, outputs: Tensor, enable_backprop: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The rows (batch, k, S) of J for `outputs` (batch,) or (batch, k), and all of f."""
+        if self.last_layer:
+            return super().selected_output_jacobians(x, outputs, enable_backprop)
+        with self._open(x, None, enable_backprop) as (session, batch):
+            shape = session.output_shape(batch)
+            if len(shape) != 1 or outputs.shape[:1] != (len(batch),) or outputs.ndim > 2:
+                raise SubnetlapError(
+                    f"Output selectors must match the input batch size, for flat outputs; got "
+                    f"{tuple(outputs.shape)} for outputs of shape {(len(batch), *shape)}."
+                )
+            chosen = outputs.reshape(len(batch), 1, -1).long()
+            if ((chosen < 0) | (chosen >= shape[0])).any():
+                raise SubnetlapError(f"Output selectors must lie in 0..{shape[0] - 1}.")
+
+            def aim(f: Tensor, place: slice) -> Directions:
+                units = torch.nn.functional.one_hot(chosen[place], shape[0])
+                return Directions(units.to(f), Layout(shape, 1))
+
+            return _gather(session.chunks(batch, Demand(chosen.shape[2]), aim))
+
+    def gradients(self, x: Any, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of `lossfunc` at each position, (batch × positions, S), and its sum."""
+        if self.last_layer:
+            return super().gradients(x, y)
+        with self._open(x, y) as (session, batch):
+            rows, f = _gather(_chunks(session, batch, self._loss_gradients, 1))
+        return rows.flatten(0, 1), self._loss(f, y.to(f.device)).detach()
+
+    def full(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """The batch's loss and its curvature (S, S)."""
+        return self._curvature(x, y, "full")
+
+    def diag(self, x: Any, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """The batch's loss and its curvature's diagonal (S,)."""
+        return self._curvature(x, y, "diag")
+
+    def _loss_gradients(self, f: Tensor, y: Tensor, place: slice) -> Tensor:
+        self._check_targets(f, y)
+        flat = f.detach().reshape(-1, f.shape[-1]).requires_grad_()
+        loss = self.lossfunc(flat, y.reshape(len(flat), *y.shape[f.ndim - 1 :]))
+        return torch.autograd.grad(loss, flat)[0].view(f.shape).unsqueeze(-2)
+
+    def _summed(
+        self, session: Session, batch: Batch, vectors: _Vectors, count: int, structure: str
+    ) -> tuple[Tensor, Tensor]:
+        """The batch's loss, and RᵀR or its diagonal, summed in float64 and then rounded once."""
+        size, device = len(session.owner.subnet), float64_device(session.sandbox.device)
+        total, outputs = (Full if structure == "full" else Diag)(size, device), []
+        for chunk in _chunks(session, batch, vectors, count, 8 * size * (structure == "full")):
+            outputs.append(chunk.outputs)
+            for rows in chunk.pieces():
+                total.add(rows)
+            del chunk, rows
+        f, curvature = torch.cat(outputs), total.dense() if structure == "full" else total.values
+        assert batch.targets is not None
+        loss = self.factor * self._loss(f, batch.targets.to(f.device))
+        return loss.detach(), curvature.to(f.dtype).to(f.device)
+
+    @contextmanager
+    def _open(
+        self, x: Any, y: Tensor | None, enable_backprop: bool = False
+    ) -> Iterator[tuple[Session, Batch]]:
+        differentiable = enable_backprop and torch.is_grad_enabled()
+        with self._differentiator().open(differentiable) as session:
+            batch = batch_of(x, y)
+            with keeping_class_of(x, self.model):
+                yield session, batch if differentiable else batch.map(Tensor.detach)
+
+    def _differentiator(self) -> Differentiator:
+        """One for as long as the indices stay the same, so that the guards run once."""
+        given = self.subnetwork_indices
+        with torch.inference_mode(False):
+            indices = None if given is None else torch.as_tensor(given, device=CPU).clone()
+            if self._kept is None or not _same(self._kept[0], indices):
+                subnet = subnet_of(self.model, self.params, indices)
+                made = Differentiator(self.model, subnet, self._engine, self._memory_limit)
+                self._kept = indices, made
+        return self._kept[1]
+
+
+class SubnetGGN(_Backend, GGNInterface):
+    """The GGN, or with `stochastic=True` the Monte Carlo Fisher, for `Laplace(..., backend=)`.
+
+    Beside `GGNInterface`'s arguments, `backend_kwargs` may hold `engine` and `memory_limit`.
+    """
+
+    def _curvature(self, x: Any, y: Tensor, structure: str) -> tuple[Tensor, Tensor]:
+        rank = _HESSIAN_RANKS.get(type(self.likelihood))
+        if self.last_layer or (rank is None and not self.stochastic):
+            # A user's own Hessian may have no real root. This form needs none, and only our J.
+            return getattr(GGNInterface, structure)(self, x, y)
+        with self._open(x, y) as (session, batch):
+            if self.stochastic:
+                self._check_mc_fisher(structure)
+                drawn = self._sampled_gradients(session, batch)
+                return self._summed(
+                    session, batch, lambda f, y, place: drawn[place], drawn.shape[-2], structure
+                )
+            assert rank is not None
+            count = rank(_layout(session, batch).width)
+
+            def root(f: Tensor, y: Tensor, place: slice) -> Tensor:
+                f = to_float64(f)
+                hessian = self.likelihood.output_hessian(f, y.to(f.device))
+                values, vectors = torch.linalg.eigh(hessian)
+                return (vectors * values.clamp(min=0).sqrt().unsqueeze(-2)).mT[..., -count:, :]
+
+            return self._summed(session, batch, root, count, structure)
+
+    def _sampled_gradients(self, session: Session, batch: Batch) -> Tensor:
+        """(batch, ..., k, C), drawn all at once, so that a seed gives laplace-torch's draws."""
+        likelihood, y = self.likelihood, batch.targets
+        assert y is not None
+        step = session.schedule(batch, Demand(1)).budget.examples
+        pieces = (batch[start : start + step] for start in range(0, len(batch), step))
+        with torch.no_grad():
+            f = torch.cat([session.sandbox.run(each.to(session.sandbox.device)) for each in pieces])
+        f, y = _checked(f, y, 0)
+        draws = range(check_count("num_samples", self.num_samples))
+        slopes = torch.stack(
+            [likelihood.output_gradient(f, likelihood.sample(f)) for _ in draws], -2
+        )
+        if isinstance(likelihood, likelihoods.CategoricalLikelihood) and not y.is_floating_point():
+            slopes = slopes * (y != likelihood.ignore_index).reshape(*f.shape[:-1], 1, 1)
+        slopes = to_float64(slopes) / math.sqrt(len(draws))
+        return slopes if len(draws) <= f.shape[-1] else torch.linalg.qr(slopes, mode="r").R
+
+
+class SubnetEF(_Backend, EFInterface):
+    """The empirical Fisher, with a gradient for each position, for `Laplace(..., backend=)`.
+
+    Beside `EFInterface`'s arguments, `backend_kwargs` may hold `engine` and `memory_limit`.
+    """
+
+    def _curvature(self, x: Any, y: Tensor, structure: str) -> tuple[Tensor, Tensor]:
+        if self.last_layer:
+            return getattr(EFInterface, structure)(self, x, y)
+        with self._open(x, y) as (session, batch):
+            loss, curvature = self._summed(session, batch, self._loss_gradients, 1, structure)
+        return loss, curvature.mul_(self._curvature_factor)
+
+
+def _layout(session: Session, batch: Batch) -> Layout:
+    shape = session.output_shape(batch)
+    return Layout(shape, len(shape) or None)
+
+
+def _chunks(
+    session: Session, batch: Batch, vectors: _Vectors, count: int, row_bytes: int = 0
+) -> Iterator[Chunk]:
+    """With `count` directions at each position."""
+    layout = _layout(session, batch)
+
+    def aim(outputs: Tensor, place: slice) -> Directions:
+        assert batch.targets is not None
+        found = vectors(*_checked(outputs, batch.targets[place], place.start), place)
+        return Directions(found.reshape(len(outputs), -1, count, layout.width), layout)
+
+    example_bytes = 32 * layout.positions * layout.width * (count + 1)
+    return session.chunks(batch, Demand(layout.positions * count, 1, row_bytes, example_bytes), aim)
+
+
+def _checked(f: Tensor, y: Tensor, first: int) -> tuple[Tensor, Tensor]:
+    """Finite outputs with an axis after the batch, and targets that autograd may keep."""
+    if (row := first_bad_row(f.isfinite())) is not None:
+        raise SubnetlapError(
+            f"The model's output for row {first + row} of the batch (counting from 0) holds NaN or "
+            "infinity; drop that example, or mend the model."
+        )
+    y = y.to(f.device, copy=True)
+    return (f.unsqueeze(1), y.unsqueeze(1)) if f.ndim == 1 else (f, y)
+
+
+def _gather(chunks: Iterator[Chunk]) -> tuple[Tensor, Tensor]:
+    """All rows (batch, K, S), and the outputs."""
+    pairs = [
+        (torch.cat([rows.matrix() for rows in chunk.pieces()], dim=1), chunk.outputs)
+        for chunk in chunks
+    ]
+    rows, f = (torch.cat(column) for column in zip(*pairs, strict=True))
+    return rows.to(f.dtype), f
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)

@@ -1,0 +1,115 @@
+"""A fitted posterior, as one of laplace-torch's objects."""
+
+from typing import Any
+
+import torch
+from laplace import DiagSubnetLaplace, FullSubnetLaplace, likelihoods
+from torch import Tensor
+
+from ..batches import make_batch
+from ..devices import host_values
+from ..errors import SubnetlapError
+from ..laplace import Laplace
+from ..likelihoods import Bernoulli, Categorical, Gaussian, Heteroscedastic
+from ..posterior.fitted import Fitted
+from .backends import SubnetEF, SubnetGGN
+from .conventions import indices_of
+
+
+def to_laplace_torch(laplace: Laplace, x: Any = None) -> FullSubnetLaplace | DiagSubnetLaplace:
+    """A fitted `FullSubnetLaplace` with the same output covariances and evidence, on our backend.
+
+    It shares the model and has the model's dtype. A `"diag"` posterior gives a `DiagSubnetLaplace`.
+    One that was loaded and has seen no input since needs an input `x`, to show the outputs' shape.
+    """
+    if not isinstance(laplace, Laplace):
+        raise SubnetlapError(f"Pass what subnetlap.fit returned, not {type(laplace).__name__}.")
+    with torch.inference_mode(False):
+        laplace._require_fresh()
+        fitted, model = laplace._fitted, laplace._differentiator.model
+        shape, like = _output_shape(laplace, x), next(model.parameters())
+        if like.dtype not in (torch.float32, torch.float64):
+            raise _refusal(f"it would factorise the posterior in the model's {like.dtype}")
+        likelihood = _likelihood(fitted, shape, like)
+        # A noise per output is part of its likelihood, and so of its curvature and its loss.
+        built_in = fitted.noise if "sigma_noise" in likelihood.hyperparameters() else 1.0
+        diagonal, kind = laplace.structure == "diag", fitted.recipe.kind
+        sampling = {"stochastic": True, "num_samples": fitted.recipe.mc_samples}
+        result = (DiagSubnetLaplace if diagonal else FullSubnetLaplace)(
+            model,
+            likelihood,
+            indices_of(model, fitted.subnet),
+            sigma_noise=fitted.noise / built_in,
+            temperature=fitted.temperature,
+            backend=SubnetEF if kind == "ef" else SubnetGGN,
+            backend_kwargs={"memory_limit": laplace._differentiator.memory_limit}
+            | (sampling if kind == "mc" else {}),
+        )
+        # Its formulas take a prior for each of the S weights, but its setters refuse that length.
+        result._prior_precision = fitted.prior.precision.reshape(-1).to(like, copy=True)
+        result._prior_mean = fitted.prior.mean.reshape(-1).to(like, copy=True)
+        curvature = fitted.curvature.diagonal() if diagonal else fitted.curvature.dense()
+        result.H = (curvature / built_in**fitted.recipe.noise_power).to(like)
+        result.mean = torch.cat([weight.detach().flatten() for weight in result.params])
+    totals = fitted.totals
+    loss = totals.squares / (2 * built_in**2) if fitted.has_noise else -totals.log_likelihood
+    result.loss, result.n_data = like.new_tensor(loss), totals.examples
+    result.n_outputs, result.n_obs = shape[-1], totals.outputs // shape[-1]
+    return result
+
+
+def _output_shape(laplace: Laplace, x: Any) -> tuple[int, ...]:
+    differentiator = laplace._differentiator
+    if x is not None:
+        with differentiator.open() as session:
+            session.survey(make_batch(x))
+    if not differentiator.surveys:
+        raise SubnetlapError(
+            "A loaded posterior does not know its outputs' shape; pass an input, as in "
+            "to_laplace_torch(laplace, x)."
+        )
+    positional = [
+        found
+        for (tree, _), found in differentiator.surveys.items()
+        if not tree.unflatten([None] * tree.num_leaves)[1]
+    ]
+    if not positional:
+        raise _refusal(
+            "the model takes keywords, and laplace-torch passes a mapping as one argument. Fit on "
+            "a wrapper whose forward(data) unpacks it, with (data,) as the inputs"
+        )
+    if not (shape := tuple(positional[0].outputs.shape[1:])):
+        raise _refusal("it needs outputs shaped (batch, 1), and the model gives (batch,)")
+    return shape
+
+
+def _likelihood(fitted: Fitted, shape: tuple[int, ...], like: Tensor) -> Any:
+    family = fitted.recipe.family
+
+    def optional(values: Any) -> Tensor | None:
+        return None if values is None else like.new_tensor(values)
+
+    if isinstance(family, Categorical):
+        if fitted.recipe.class_dim != len(shape):
+            raise _refusal(f"it needs the classes last, not on axis {fitted.recipe.class_dim}")
+        return likelihoods.CategoricalLikelihood(optional(family.weight), family.ignore_index)
+    if isinstance(family, Bernoulli):
+        return likelihoods.BernoulliLikelihood(pos_weight=optional(family.pos_weight))
+    if isinstance(family, Gaussian):
+        pattern = host_values("noise_std", family._pattern)
+        if not pattern.ndim:
+            return likelihoods.GaussianLikelihood()
+        if pattern.numel() != pattern.shape[-1]:
+            raise _refusal("its noise can differ along the outputs' last axis only")
+        noise = (fitted.noise * pattern).flatten().to(like)
+        return likelihoods.GaussianLikelihood(sigma_noise=noise)
+    if isinstance(family, Heteroscedastic):
+        raise _refusal(
+            "its heteroscedastic model returns variances where ours returns their logarithms, and "
+            "it leaves them out of the curvature"
+        )
+    raise _refusal("it has no counterpart of a user's own likelihood")
+
+
+def _refusal(reason: str) -> SubnetlapError:
+    return SubnetlapError(f"This posterior cannot be exported to laplace-torch: {reason}.")
