@@ -1,0 +1,226 @@
+"""Layers whose outputs repeat over positions and groups, with true or local-learning derivatives.
+
+Repeated tensors are shaped (batch, positions, groups, channels) and have stride 0 along axes 1 and
+2. Forward mode may copy them, as torch stores a tangent with its primal's strides.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from .errors import SubnetlapError, check_count
+from .jacobians.rules.registry import register_rule
+
+__all__ = ["SpatialAvgGroupLinear", "repeated_dot"]
+
+
+class SpatialAvgGroupLinear(nn.Module):
+    """(batch, positions, groups, channels) -> (batch, positions, groups, out_features), repeated.
+
+    It averages over positions and applies `weight` (out_features, groups × channels) and `bias`.
+    With `local=True`, the output at (p, g) responds only to the input at (p, g), with the slope
+    W_g / positions. That is no true derivative, so subnetlap refuses weights upstream of the
+    layer. The derivatives in the layer's own weights are true either way.
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        channels: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        local: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.groups, self.channels = (
+            check_count("groups", groups),
+            check_count("channels", channels),
+        )
+        self.out_features, self.local = check_count("out_features", out_features), local
+        shape = (self.out_features, self.groups * self.channels)
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.groups * self.channels)  # as nn.Linear does
+        for weight in self.parameters():
+            nn.init.uniform_(weight, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2:] != (self.groups, self.channels):
+            raise SubnetlapError(
+                f"The input must have shape (batch, positions, {self.groups}, {self.channels}), "
+                f"not {tuple(x.shape)}."
+            )
+        y = F.linear(_pooled(x.detach() if self.local else x), self.weight, self.bias)
+        if not self.local:
+            return y[:, None, None].expand(*x.shape[:3], -1)
+        slopes = self.weight.detach().unflatten(1, x.shape[2:]) / x.shape[1]
+        return _LocalRepeat.apply(y, _LocalInput.apply(x), slopes)
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.groups}, {self.channels}, {self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, local={self.local}"
+
+
+@register_rule(SpatialAvgGroupLinear)
+def _rule(
+    layer: nn.Module, name: str, inputs: tuple[Any, ...], cotangent: Tensor, indices: Tensor
+) -> Tensor:
+    delta = cotangent.sum(dim=(1, 2))
+    if name == "bias":
+        return delta[:, indices]
+    pooled = _pooled(inputs[0])
+    return delta[:, indices // pooled.shape[1]] * pooled[:, indices % pooled.shape[1]]
+
+
+def repeated_dot(x: Tensor, matrix: Tensor, *, local: bool = False) -> Tensor:
+    """`x @ matrix`, computed once for all repeats: (batch, positions, groups, D) × (D, K).
+
+    An `x` that is not an expanded view is multiplied in full, so the result is always right. With
+    `local=True` the matrix is a constant, and subnetlap refuses weights that it depends on.
+    """
+    if x.ndim != 4 or matrix.ndim != 2 or x.shape[3] != len(matrix):
+        raise SubnetlapError(
+            "repeated_dot takes shapes (batch, positions, groups, D) and (D, K), "
+            f"not {tuple(x.shape)} and {tuple(matrix.shape)}."
+        )
+    return _RepeatedDot.apply(x, _Constant.apply(matrix) if local else matrix)
+
+
+def _pooled(x: Tensor) -> Tensor:
+    return x.mean(dim=1).flatten(1)
+
+
+def _once(x: Tensor) -> Tensor:
+    """A view with length 1 along each of the axes 1 and 2 that only repeats."""
+    for axis in (1, 2):
+        x = x.narrow(axis, 0, 1) if x.stride(axis) == 0 and x.shape[axis] > 1 else x
+    return x
+
+
+def _spread(y: Tensor, like: Tensor) -> Tensor:
+    repeated = y.expand(*like.shape[:3], -1)
+    # In forward mode each repeat needs room for a tangent of its own.
+    return repeated.contiguous() if forward_ad._current_level >= 0 else repeated
+
+
+class _Function(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+
+# The two marks below are nodes of their own, so that they enter a graph only when a weight
+# upstream of them does, and the weights of the layer itself stay selectable.
+
+
+class _LocalInput(_Function):
+    surrogate_reason = (
+        "A selected weight (or an input to differentiate) lies upstream of a SpatialAvgGroupLinear "
+        "with local=True, whose local-learning surrogate is not the true derivative; set the "
+        "layer's local to False, or select only its own weights and later ones."
+    )
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
+        return cotangents[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return tangents[0].view_as(tangents[0])
+
+
+class _Constant(_Function):
+    surrogate_reason = (
+        "A selected weight (or an input to differentiate) feeds the matrix of a repeated_dot with "
+        "local=True, which treats that matrix as a constant, so this is not the true derivative; "
+        "pass local=False, or leave that weight out."
+    )
+
+    @staticmethod
+    def forward(matrix: Tensor) -> Tensor:
+        return matrix.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
+        return torch.zeros_like(cotangents[0])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return torch.zeros_like(tangents[0])
+
+
+class _LocalRepeat(_Function):
+    """Repeats y (batch, out), and gives each (p, g) the `slopes` (out, groups, channels) in x."""
+
+    @staticmethod
+    def forward(y: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
+        return _spread(y[:, None, None].clone(), x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(inputs[2])
+        ctx.save_for_forward(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (cotangent,), (slopes,) = cotangents, ctx.saved_tensors
+        local = None
+        if ctx.needs_input_grad[1]:
+            local = (cotangent.transpose(1, 2) @ slopes.transpose(0, 1).to(cotangent)).transpose(
+                1, 2
+            )
+        return cotangent.sum(dim=(1, 2)), local, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        (dy, dx, _), (slopes,) = tangents, ctx.saved_tensors
+        return dy[:, None, None] + (dx.transpose(1, 2) @ slopes.permute(1, 2, 0)).transpose(1, 2)
+
+
+class _RepeatedDot(_Function):
+    """Each repeat keeps its own derivative, which a local layer upstream depends on."""
+
+    @staticmethod
+    def forward(x: Tensor, matrix: Tensor) -> Tensor:
+        return _spread(_once(x) @ matrix, x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (cotangent,), (x, matrix) = cotangents, ctx.saved_tensors
+        in_x = in_matrix = None
+        if ctx.needs_input_grad[0]:
+            in_x = cotangent @ matrix.T.to(cotangent)
+        if ctx.needs_input_grad[1]:
+            # A backward pass that is differentiated in turn needs every repeat of x as well.
+            rows = x if torch.is_grad_enabled() else _once(x)
+            summed = cotangent.sum_to_size(*rows.shape[:3], cotangent.shape[3])
+            in_matrix = rows.reshape(-1, len(matrix)).T.to(summed) @ summed.reshape(
+                -1, matrix.shape[1]
+            )
+        return in_x, in_matrix
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        (dx, dm), (x, matrix) = tangents, ctx.saved_tensors
+        return dx @ matrix + x @ dm
