@@ -14,6 +14,7 @@ from .devices import DEFAULT_MEMORY_LIMIT, float64_device, require_memory, widen
 from .errors import SubnetlapError, check_positive
 from .jacobians.differentiator import Differentiator
 from .jacobians.directions import Directions
+from .jacobians.plan import Plan
 from .likelihoods.resolve import resolve, with_noise
 from .randomness import Seed, generator, normal
 from .select.ranking import apportion, to_count
@@ -32,7 +33,7 @@ def per_example(
     *,
     noise_std: Any = 1.0,
     class_dim: int | None = None,
-    engine: str = "auto",
+    engine: str | Plan = "auto",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> Tensor:
     """(batch, S): the gradient of each example's negative log-likelihood, in eval mode.
@@ -45,7 +46,7 @@ def per_example(
     if not len(batch):
         raise empty_data_error()
     check_finite(batch)
-    differentiator = Differentiator(model, subnet, engine, memory_limit)
+    differentiator = Differentiator.of(model, subnet, engine, memory_limit)
     with differentiator.open() as session:
         recipe, layout = Recipe(family, "ef", class_dim).settle(
             session.output_shape(batch), batch.targets
@@ -56,7 +57,7 @@ def per_example(
         result = torch.empty(len(batch), 1, len(subnet), dtype=dtype, device=device)
 
         def aim(f: Tensor, targets: Tensor, place: slice) -> Directions:
-            recipe.family._check_outputs(f, differentiator.last_operation)
+            recipe.family._check_outputs(f, session.planner.last_operation)
             directions = recipe.directions(f, targets, layout, 0)
             return replace(directions, vectors=directions.vectors / noise**2)
 

@@ -40,7 +40,18 @@ class Part:
             return torch.arange(self.size, device=device)
         return self.entries.to(device)
 
+    @cached_property
+    def coordinates(self) -> list[Tensor]:
+        """The entries' index on each axis of the tensor, (count,) each."""
+        flat, axes = self.flat_indices() if self.entries is None else self.entries, []
+        for size in reversed(self.shape):
+            axes.append(flat % size)
+            flat = flat // size
+        return axes[::-1]
+
     def to(self, device: torch.device) -> "Part":
+        if all(t.device == device for t in (self.entries, self.columns) if isinstance(t, Tensor)):
+            return self
         entries = None if self.entries is None else self.entries.to(device)
         columns = self.columns if isinstance(self.columns, slice) else self.columns.to(device)
         return Part(self.position, self.name, self.shape, entries, columns)
@@ -140,11 +151,14 @@ class Subnet:
         return combined
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Subnet)
-            and [shape for _, shape in self._shapes] == [shape for _, shape in other._shapes]
-            and torch.equal(self.indices, other.indices)
+        if not isinstance(other, Subnet) or hash(self) != hash(other):
+            return False
+        if [shape for _, shape in self._shapes] != [shape for _, shape in other._shapes]:
+            return False
+        whole = all(
+            p.entries is None and isinstance(p.columns, slice) for p in self._parts + other._parts
         )
+        return whole or self is other or torch.equal(self.indices, other.indices)
 
     def __hash__(self) -> int:
         return hash(tuple((part.position, part.count) for part in self._parts))

@@ -32,6 +32,9 @@ def row(options: Options) -> Report:
             arguments = Workload(model, size), batch, options
             ours = isolated(_measure, _ours, *arguments)
             report.add(task, "subnetlap", ours)
+            # The peers' set-up is outside their time, and so is our plan; this line includes it.
+            once = isolated(_measure, partial(_ours, planned=False), *arguments)
+            report.add(task, "subnetlap, planning anew", once, **{"time / ours": once.ms / ours.ms})
             for name, prepare in {} if options.ours_only else peers.items():
                 theirs = isolated(_measure, prepare, *arguments)
                 report.check_same(task, ours.values["gradients"], theirs.values["gradients"])
@@ -49,10 +52,11 @@ def _measure(
     return Measurement(meter.best(run), batch, meter.peak_mb(), f"batch {batch}", values)
 
 
-def _ours(loaded: Loaded) -> Run:
+def _ours(loaded: Loaded, planned: bool = True) -> Run:
     subnet = sl.Subnet.from_indices(loaded.model, loaded.indices)
     arguments = loaded.model, loaded.x, loaded.y, "classification", subnet
-    return lambda: [sl.gradients.per_example(*arguments)]
+    engine = sl.plan(loaded.model, subnet, loaded.x) if planned else "auto"
+    return lambda: [sl.gradients.per_example(*arguments, engine=engine)]
 
 
 def _opacus(loaded: Loaded, mode: str) -> Run:

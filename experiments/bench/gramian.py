@@ -1,6 +1,7 @@
 """The Gramian J Jᵀ of a batch's outputs, beside TorchJD's autogram."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,9 @@ def row(options: Options) -> Report:
             arguments = Workload(model, size), batch, options
             ours = isolated(_measure, _ours, *arguments)
             report.add(task, "subnetlap", ours)
+            # The peers' set-up is outside their time, and so is our plan; this line includes it.
+            once = isolated(_measure, partial(_ours, planned=False), *arguments)
+            report.add(task, "subnetlap, planning anew", once, **{"time / ours": once.ms / ours.ms})
             if options.ours_only:
                 continue
             theirs = isolated(_measure, _autogram, *arguments)
@@ -48,9 +52,12 @@ def _measure(
     return Measurement(meter.best(run), batch, meter.peak_mb(), f"batch {batch}", values)
 
 
-def _ours(loaded: Loaded) -> Callable[[], Tensor]:
+def _ours(loaded: Loaded, planned: bool = True) -> Callable[[], Tensor]:
     subnet = sl.Subnet.from_indices(loaded.model, loaded.indices)
-    return lambda: sl.gramian(loaded.model, subnet, loaded.x).flatten(2).flatten(0, 1)
+    engine = sl.plan(loaded.model, subnet, loaded.x) if planned else "auto"
+    return lambda: (
+        sl.gramian(loaded.model, subnet, loaded.x, engine=engine).flatten(2).flatten(0, 1)
+    )
 
 
 def _autogram(loaded: Loaded) -> Callable[[], Tensor]:

@@ -100,7 +100,7 @@ class Accumulator:
 
         def aim(f: Tensor, y: Tensor, place: slice) -> Directions:
             if not before.examples and not place.start:
-                family._check_outputs(f, session.owner.last_operation)
+                family._check_outputs(f, session.planner.last_operation)
             drawn = offset + before.drawn + place.start * recipe.draws(layout)
             return recipe.directions(f, y, layout, drawn)
 

@@ -13,9 +13,9 @@ from ..jacobians.budget import Demand
 from ..jacobians.differentiator import Differentiator, Session
 from ..jacobians.directions import Directions
 from ..jacobians.front import one_batch
+from ..jacobians.plan import Plan
 from ..jacobians.rows import Rows
 from ..likelihoods.layout import Layout
-from ..subnet import bind
 from .products import kernel
 
 
@@ -25,14 +25,14 @@ def gramian(
     x: Any,
     x2: Any = None,
     *,
-    engine: str = "auto",
+    engine: str | Plan = "auto",
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> Tensor:
     """J(x) J(x2)ᵀ, shaped (*f.shape, *f2.shape), in the model's dtype or at least float32.
 
     It is summed tensor by tensor, and no Jacobian in all S weights is formed.
     """
-    differentiator = Differentiator(model, bind(subnet, model), engine, memory_limit)
+    differentiator = Differentiator.of(model, subnet, engine, memory_limit)
     first = one_batch(x)
     second = first if x2 is None else one_batch(x2)
     with differentiator.open() as session:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..batches import Batch
 from ..devices import at_least_float32
-from ..errors import check_count, warn
-from ..subnet import Part, Subnet, parts_of
+from ..errors import SubnetlapError, check_count, warn
+from ..subnet import Part, Subnet, bind, parts_of
 from .budget import Demand, Footprint, divide, functional_bytes
 from .chunk import Aim, Chunk, Schedule
 from .guards import Reference, check_independence, pick_probe
@@ -33,24 +34,27 @@ class Differentiator:
         self.planner = Planner(parts_of(subnet), engine)
         self.surveys: dict[Any, Survey] = {}
         self.footprints: dict[Any, Footprint] = {}
-        self.independent = False
-        self.last_operation = ""
 
-    @property
-    def reached(self) -> set[int]:
-        return self.planner.reached
-
-    @reached.setter
-    def reached(self, positions: set[int]) -> None:
-        self.planner.reached = positions
+    @classmethod
+    def of(
+        cls, model: nn.Module, subnet: Any, engine: str | Plan, memory_limit: int
+    ) -> "Differentiator":
+        """A new one, or the one behind a plan."""
+        subnet = bind(subnet, model)
+        if not isinstance(engine, Plan):
+            return cls(model, subnet, engine, memory_limit)
+        known = engine._findings
+        if known is None or known.model is not model or known.subnet != subnet:
+            raise SubnetlapError("The plan was made for another model or subnet; make a new one.")
+        known = copy(known)
+        known.memory_limit = check_count("memory_limit", memory_limit)
+        return known
 
     @property
     def plan(self) -> Plan:
-        plan = self.planner.plan
-        if not any(each.branches for each in self.surveys.values()):
-            return plan
-        note = "; one example at a time, as the model branches on its values"
-        return Plan(plan.engines, {name: reason + note for name, reason in plan.reasons.items()})
+        plan, branches = self.planner.plan, any(each.branches for each in self.surveys.values())
+        note = "; one example at a time, as the model branches on its values" if branches else ""
+        return Plan(plan.engines, {name: why + note for name, why in plan.reasons.items()}, self)
 
     @contextmanager
     def open(self, differentiable: bool = False) -> Iterator["Session"]:
@@ -60,7 +64,9 @@ class Differentiator:
             yield Session(self, sandbox, differentiable)
 
     def warn_of_unused_tensors(self) -> None:
-        if unused := [p.name for p in parts_of(self.subnet) if p.position not in self.reached]:
+        if unused := [
+            p.name for p in parts_of(self.subnet) if p.position not in self.planner.reached
+        ]:
             warn(
                 f"The outputs never depended on {', '.join(unused)}: the module is not called, or "
                 "its result is unused or detached. Those Jacobian columns are zero; leave them out."
@@ -83,15 +89,15 @@ class Session:
     def survey(self, group: Batch) -> Survey:
         """What one example of this form needs and gives. Refuses models that mix examples."""
         owner, selected = self.owner, set(self._placed)
-        if group.form in owner.surveys and (owner.independent or len(group) == 1):
+        if group.form in owner.surveys and (self.planner.independent or len(group) == 1):
             return owner.surveys[group.form]
         probe, distinct = pick_probe(group)
         probe = probe.to(self.sandbox.device)
         found = survey(self.sandbox, probe[:1], selected)
-        if not owner.independent:
+        if not self.planner.independent:
             check_independence(self.sandbox, probe, found, selected)
             self.planner.forget_trials()
-            owner.independent = distinct
+            self.planner.independent = distinct
         # Sequences of many lengths make many surveys, so keep only the outputs' shape.
         found.outputs, found.path = found.outputs.new_zeros(()).expand(found.outputs.shape), []
         owner.surveys[group.form] = found
@@ -109,7 +115,7 @@ class Session:
             probe = pick_probe(group)[0][: 1 if found.branches else 2].to(self.sandbox.device)
             reference = Reference(self.sandbox, probe, self.parts, found.rounding)
             self.planner.reached |= reference.gradients.keys()
-            self.owner.last_operation = reference.last_operation
+            self.planner.last_operation = reference.last_operation
             return reference
 
         return compute

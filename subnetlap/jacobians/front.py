@@ -10,7 +10,6 @@ from ..batches import Batch, make_batch
 from ..devices import DEFAULT_MEMORY_LIMIT, require_memory
 from ..likelihoods.layout import Layout
 from ..streams import empty_data_error
-from ..subnet import bind
 from .budget import Demand
 from .differentiator import Differentiator, Session
 from .directions import Directions
@@ -21,7 +20,7 @@ def jacobian(
     model: nn.Module,
     subnet: Any,
     x: Any,
-    engine: str = "auto",
+    engine: str | Plan = "auto",
     *,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> tuple[Tensor, Tensor]:
@@ -29,7 +28,7 @@ def jacobian(
 
     `x` is a tensor or array, a tuple of positional arguments, or a mapping of keywords.
     """
-    differentiator = Differentiator(model, bind(subnet, model), engine, memory_limit)
+    differentiator = Differentiator.of(model, subnet, engine, memory_limit)
     with differentiator.open() as session:
         result = jacobian_in(session, one_batch(x))
     differentiator.warn_of_unused_tensors()
@@ -45,7 +44,7 @@ def plan(
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> Plan:
     """The engine that `jacobian` would use for each selected tensor, and why."""
-    differentiator = Differentiator(model, bind(subnet, model), engine, memory_limit)
+    differentiator = Differentiator.of(model, subnet, engine, memory_limit)
     batch = one_batch(x)
     with differentiator.open() as session:
         session.schedule(batch, Demand(math.prod(session.output_shape(batch))))

@@ -169,7 +169,7 @@ def _gap(first: Tensor, second: Tensor) -> float:
 
 def _mixing_error() -> UnsupportedModelError:
     return UnsupportedModelError(
-        "The model mixes examples: its output for one changes with the other examples in the batch, "
-        "so it has no per-example Jacobian. Look for attention across the batch or a recurrent "
-        "layer without batch_first=True, BatchNorm without running statistics, or a sum over axis 0."
+        "The model mixes examples: its output for one changes with the other examples, so it has "
+        "no per-example Jacobian. Look for attention across the batch or a recurrent layer without "
+        "batch_first=True, BatchNorm without running statistics, or a sum over axis 0."
     )

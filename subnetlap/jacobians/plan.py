@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,15 @@ _MISMATCH = "its result differed from plain autograd's"
 
 @dataclass(frozen=True)
 class Plan:
-    """The engine of each selected tensor, and the reason for it, by the tensor's name."""
+    """The engine of each selected tensor, and the reason for it, by the tensor's name.
+
+    Pass it as `engine=` to `jacobian`, `gramian` or `gradients.per_example` to skip the trials that
+    it has been through. The weights may change between those calls; the model's code must not.
+    """
 
     engines: dict[str, str]
     reasons: dict[str, str]
+    _findings: Any = field(default=None, repr=False, compare=False)
 
     def __repr__(self) -> str:
         width = max(map(len, self.engines))
@@ -45,6 +50,8 @@ class Planner:
         self.parts, self.engine = parts, engine
         # By engine and position: why the engine would be wrong, or None if it passed its trial.
         self.verdicts: dict[str, dict[int, str | None]] = {name: {} for name in ENGINES}
+        self.independent = False  # whether two distinct examples have passed the third guard
+        self.last_operation = ""  # the name of the graph's last node that computes anything
         self.takes_shortcuts: bool | None = None
         self.reached: set[int] = set()  # positions of the tensors that some output depended on
         self._attributed: set[Any] = set()  # forms and graphs that passed the second guard

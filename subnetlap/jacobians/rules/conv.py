@@ -81,11 +81,11 @@ def _weight(call: Call, transposed: bool) -> Reducer:
     _require_batch_axis(call)
     inputs = call.arguments["input"]
     geometry = Geometry.of(call.arguments, call.part.shape[2:])
-    grid = (inputs if transposed else call.output).shape[2:]
+    size, grid = (side.shape[2:] for side in (inputs, call.output)[:: -1 if transposed else 1])
     positions = len(inputs) // call.examples * math.prod(grid)
     activations = (inputs.numel() + call.output.numel()) // call.examples
     gather = call.gathering_is_cheaper(positions, activations)
-    wide, narrow, pair = (_gathered if gather else _dense)(call, geometry, grid)
+    wide, narrow, pair = (_gathered if gather else _dense)(call, geometry, size, grid)
 
     kept = narrow(inputs.clone()) if transposed else wide(inputs if gather else inputs.clone())
 
@@ -104,22 +104,28 @@ _Route = tuple[
 ]
 
 
-def _gathered(call: Call, geometry: Geometry, grid: Sequence[int]) -> _Route:
+def _gathered(call: Call, geometry: Geometry, size: Sequence[int], grid: Sequence[int]) -> _Route:
     units, channels, *offsets = call.coordinates()
     unit_count, channels_per_group = call.part.shape[:2]
     channels = channels + units // (unit_count // geometry.groups) * channels_per_group
 
-    after_grid: Any = (..., channels, *offsets)
-    before_grid: Any = (slice(None), channels, *offsets)
+    # Which pixel each selected tap reads at each position, counting from 1 so that padding is 0.
+    pixels = torch.arange(1, math.prod(size) + 1, device=units.device).view(1, 1, *size)
+    taps: Any = (..., *offsets)
+    table = geometry.windows(pixels, grid)[0, 0][taps].flatten(0, -2)
+    # Keep to the output's memory order, so that no cotangent needs a transpose.
+    if not call.channels_last:
+        table, channels = table.T, channels[:, None]
+    outside, table = table == 0, (table - 1).clamp(min=0)
 
     def wide(tensor: Tensor) -> Tensor:
-        view = geometry.windows(tensor, grid)
-        # Keep to the output's memory order, so that no cotangent needs a transpose.
-        if call.channels_last:
-            patches = view.movedim(1, 1 + len(grid))[after_grid]
-            return widen(patches).flatten(1, -2).contiguous()
-        by_tap = view.movedim(tuple(range(2, 2 + len(grid))), tuple(range(-len(grid), 0)))
-        return widen(by_tap[before_grid]).flatten(2).mT
+        if tensor.stride(1) == 1:
+            flat, index = tensor.movedim(1, -1).flatten(1), table * tensor.shape[1] + channels
+        else:
+            flat, index = tensor.flatten(1), table + channels * math.prod(size)
+        patches = take(flat, index.flatten()).unflatten(1, index.shape)
+        patches = widen(patches.masked_fill_(outside, 0))
+        return patches if call.channels_last else patches.mT
 
     def narrow(tensor: Tensor) -> Tensor:
         if tensor.stride(1) == 1:
@@ -132,7 +138,7 @@ def _gathered(call: Call, geometry: Geometry, grid: Sequence[int]) -> _Route:
     return wide, narrow, pair
 
 
-def _dense(call: Call, geometry: Geometry, grid: Sequence[int]) -> _Route:
+def _dense(call: Call, geometry: Geometry, size: Sequence[int], grid: Sequence[int]) -> _Route:
     def by_group(tensor: Tensor) -> Tensor:
         """(N, channels, *grid, ...) -> (examples, groups, positions, the rest of a group)."""
         tensor = tensor.movedim(1, 1 + len(grid)).unflatten(1 + len(grid), (geometry.groups, -1))
@@ -144,4 +150,12 @@ def _dense(call: Call, geometry: Geometry, grid: Sequence[int]) -> _Route:
             return call.part.pick((values.mT * patches).flatten(1))
         return call.part.pick(torch.matmul(values.mT, patches.to(values.dtype)).flatten(1))
 
-    return lambda tensor: by_group(geometry.windows(tensor, grid)), by_group, pair
+    def wide(tensor: Tensor) -> Tensor:
+        view = geometry.windows(tensor, grid)
+        if call.channels_last or len(view) != call.examples:
+            return by_group(view)
+        # With the positions innermost, the copy moves whole lines of the input.
+        view = view.movedim(tuple(range(2, 2 + len(grid))), tuple(range(-len(grid), 0)))
+        return widen(view.reshape(len(view), geometry.groups, -1, math.prod(grid)).mT)
+
+    return wide, by_group, pair

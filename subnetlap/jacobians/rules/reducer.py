@@ -48,12 +48,7 @@ class Call:
             raise NoRule("axis 0 of its layer's output is not the example")
 
     def coordinates(self) -> list[Tensor]:
-        """The selected entries' index on each axis of the tensor, (count,) each."""
-        flat, axes = self.part.flat_indices(self.output.device), []
-        for size in reversed(self.part.shape):
-            axes.append(flat % size)
-            flat = flat // size
-        return axes[::-1]
+        return [axis.to(self.output.device) for axis in self.part.coordinates]
 
     def gathering_is_cheaper(self, positions: int, activations: int) -> bool:
         """Gathering moves count × positions numbers; a dense product does some 40 in that time."""
