@@ -95,7 +95,7 @@ class Posterior(ABC, Generic[C]):
         """The rows along the spectrum's directions, (len(rows), len(spectrum.values))."""
 
     def sweep(self, rows: Rows, group: int, ridges: Tensor) -> Tensor:
-        """`covariance` at scale 1 for each of `ridges`: (ridges, len(rows) / group, group, group)."""
+        """`covariance` at scale 1 for each ridge: (ridges, len(rows) / group, group, group)."""
         coordinates, values = self.coordinates(rows), self.spectrum.values
         if group > len(ridges) or len(values) * len(ridges) > 2**24:
             return torch.stack(

@@ -81,8 +81,7 @@ class GramPosterior(Posterior[Gram]):
         root = (1 + values / self.ridge).sqrt()
         gains = (values > 0) / (self.ridge * root * (1 + root))
         draws = noise * self.deviations
-        responses = torch.cat([times(rows, draws) for rows in self.curvature.segments], dim=1)
-        pulled = self._combine(((responses @ vectors) * gains) @ vectors.T)
+        pulled = self._combine(((self._respond(draws) @ vectors) * gains) @ vectors.T)
         return (draws - pulled * self.deviations.square()) / math.sqrt(self.level)
 
     def coordinates(self, rows: Rows) -> Tensor:
@@ -106,7 +105,15 @@ class GramPosterior(Posterior[Gram]):
     def _whiten(self, rows: Rows) -> Tensor:
         return solve_rows(self.factor, self._cross(rows))
 
+    def _unwhiten(self, whitened: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.factor, whitened, upper=False, left=False)
+
+    def _respond(self, vectors: Tensor) -> Tensor:
+        """`vectors` (n, S) · Rᵀ."""
+        return torch.cat([times(rows, vectors) for rows in self.curvature.segments], dim=1)
+
     def _combine(self, coefficients: Tensor) -> Tensor:
+        """`coefficients` (n, rows) · R."""
         segments = self.curvature.segments
         shares = coefficients.split([len(rows) for rows in segments], dim=1)
         pieces = (combinations(share, rows) for share, rows in zip(shares, segments, strict=True))
@@ -114,9 +121,14 @@ class GramPosterior(Posterior[Gram]):
 
     def _root(self, rows: Rows, whitened: Tensor) -> Tensor:
         """The residual of a ridge regression of `rows` on R; errors in it enter only squared."""
-        alpha = torch.linalg.solve_triangular(self.factor, whitened, upper=False, left=False)
-        residual = (rows.matrix64().flatten(0, 1) - self._combine(alpha)) * self.deviations
-        return torch.cat([residual, math.sqrt(self.ridge) * alpha], dim=1)
+        alpha = self._unwhiten(whitened)
+        residual = rows.matrix64().flatten(0, 1) - self._combine(alpha)
+        # Where R has dependent rows, rounding in K divided by the ridge is left in alpha. One step
+        # of refinement removes it, as the residual is small and does not pass through K.
+        slope = self._respond(residual * self.deviations.square()) - self.ridge * alpha
+        step = self._unwhiten(solve_rows(self.factor, slope))
+        residual = (residual - self._combine(step)) * self.deviations
+        return torch.cat([residual, math.sqrt(self.ridge) * (alpha + step)], dim=1)
 
 
 def _cancelled(covariance: Tensor, prior: Tensor) -> Tensor:
