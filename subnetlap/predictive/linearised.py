@@ -12,7 +12,8 @@ from ..batches import Batch
 from ..devices import float64_device, require_memory, to_float64
 from ..errors import SubnetlapError
 from ..jacobians.budget import Demand
-from ..jacobians.differentiator import Chunk, Session
+from ..jacobians.chunk import Chunk
+from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
 from ..jacobians.rows import Rows
 from ..likelihoods import Categorical
@@ -63,13 +64,16 @@ class Linearised:
         keep = (flat or bool(blocks.axis)) and self.collector.wants_covariance(len(group), elements)
         if keep and not blocks.axis:
             blocks = Layout(layout.shape, TOGETHER)
-        width = blocks.width if self.top_k is None else width
+        # The top directions depend on f, but an engine takes them as constants. So a gradient needs
+        # the covariance of all the classes, with the directions applied afterwards.
+        aimed_k = None if self.session.differentiable else self.top_k
+        width = width if aimed_k else blocks.width
         demand = covariance_demand(self.fitted.posterior, blocks, width, self.session)
 
         def aim(outputs: Tensor, _: slice) -> Directions:
-            if self.top_k is None:
+            if aimed_k is None:
                 return Directions.identity(outputs, blocks)
-            return Directions(_top_directions(layout.fold(to_float64(outputs)), self.top_k), layout)
+            return Directions(_top_directions(layout.fold(to_float64(outputs)), aimed_k), layout)
 
         for chunk in self.session.chunks(group, demand, aim):
             covariance = self._covariance(chunk, blocks, width)
@@ -77,6 +81,9 @@ class Linearised:
             if self.top_k is None:
                 fields = self._all_outputs(chunk.outputs, f, covariance, layout, blocks)
             else:
+                if aimed_k is None:
+                    directions = _top_directions(f, self.top_k)
+                    covariance = directions @ covariance @ directions.mT
                 fields = self._top_outputs(chunk.outputs, f, covariance, layout, self.top_k)
             if keep:
                 kept = covariance[..., : self.top_k, : self.top_k]

@@ -36,12 +36,13 @@ class Prediction:
     """Tensors on the model's device, with the examples on axis 0.
 
     Attributes:
-        mean: the network's output f.
+        mean: the network's output f; with `link="network"`, its mean over the sampled weights.
         variance: of f, from the weights alone; shaped like f.
         covariance: (batch, C, C) for flat outputs; (batch, *positions, C, C) with a class axis.
         joint_covariance: (*f.shape, *f.shape), between all outputs of all examples.
         probs: class probabilities, shaped like f.
         classes: with `top_k`, the classes that the other tensors speak of, most likely first.
+            For the entropy and mutual information, all the others count as one more class.
         entropy: of the predicted target, in nats, at each position.
         mutual_information: the part of that entropy which is due to the weights.
         target_mean: the centre for a real target; f itself, unless f also holds log-variances.

@@ -1,5 +1,6 @@
 """Predictives from samples of the weights, whose cost does not grow with the number of outputs."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from ..jacobians.directions import Directions
 from ..jacobians.forward import push
 from ..jacobians.functional import run_with, selected_values
 from ..likelihoods import Bernoulli, Categorical
-from ..likelihoods.layout import Layout
+from ..likelihoods.layout import TOGETHER, Layout
 from ..posterior.fitted import Fitted
 from ..randomness import Seed, generator, normal
 from .collect import Collector
@@ -23,6 +24,7 @@ from .links import as_two_classes, entropy_of
 from .summaries import Fields, class_fields, real_fields
 
 _BLOCK_ELEMENTS = 2**23
+_BYTES_PER_DRAWN_OUTPUT = 128  # in float64, mirrored, and through a softmax
 
 
 def weight_offsets(fitted: Fitted, count: int, seed: Seed, dtype: torch.dtype) -> Tensor:
@@ -51,7 +53,13 @@ class Sampler:
             layout = self.fitted.recipe.settle(session.output_shape(group))[1]
             limit, itemsize = session.owner.memory_limit, session.dtype.itemsize
             step, width = divide_for_samples(limit, survey, session.parts, itemsize)
-            by_forward_mode = self.linearised and session.supports_forward_mode(group)
+            # A pass for each sample or a pass for each output, whichever are fewer.
+            count, outputs = len(self.offsets), math.prod(layout.shape)
+            by_forward_mode = (
+                self.linearised and count < outputs and session.supports_forward_mode(group)
+            )
+            if self.linearised and not by_forward_mode:  # all draws then come at once
+                step = min(step, max(1, limit // (2 * _BYTES_PER_DRAWN_OUTPUT * count * outputs)))
             for start in range(0, len(group), step):
                 batch = group[start : start + step].to(session.sandbox.device)
                 f = session.sandbox.run(batch)
@@ -73,7 +81,11 @@ class Sampler:
 
     def _by_rows(self, batch: Batch, f: Tensor) -> Iterator[Tensor]:
         layout, offsets = Layout(tuple(f.shape[1:]), None), to_float64(self.offsets)
-        demand, changes = Demand(layout.positions, row_bytes=16 * len(offsets)), []
+        # Rows of a whole Linear weight first give each of its units' response to each sample.
+        whole = (p for p in self.session.parts if p.count == math.prod(p.shape))
+        units = max((part.shape[0] for part in whole if len(part.shape) == 2), default=0)
+        demand = Demand(layout.positions, 1, 16 * len(offsets), 16 * len(offsets) * units)
+        changes = []
         for chunk in self.session.chunks(
             batch, demand, lambda f, _: Directions.identity(f, layout)
         ):
@@ -92,13 +104,16 @@ class Sampler:
         family, count = self.fitted.recipe.family, len(self.offsets)
         for outputs, layout, changes in self.chunks(groups):
             f, sums = layout.fold(to_float64(outputs)), _Sums()
-            flat = len(layout.shape) <= 1
-            keep = flat and collector.wants_covariance(len(f), f[0].numel() ** 2)
+            blocks = Layout(layout.shape, layout.axis or TOGETHER)  # that share a covariance
+            keep = (len(layout.shape) <= 1 or bool(layout.axis)) and collector.wants_covariance(
+                len(f), blocks.positions * blocks.width**2
+            )
             for block in changes:
                 change = layout.fold(to_float64(block).flatten(0, 1)).unflatten(0, (-1, len(f)))
                 sums.add(change=change, square=change.square())
                 if keep:
-                    sums.add(outer=torch.einsum("nbi,nbj->bij", *[change.flatten(2)] * 2)[None])
+                    grouped = change.reshape(len(change), -1, blocks.width)
+                    sums.add(outer=torch.einsum("nbi,nbj->bij", grouped, grouped)[None])
                 if isinstance(family, Categorical | Bernoulli):
                     # A linear model's mirrored draw is free, and cancels the first-order error.
                     logits = torch.cat([f + change, f - change]) if self.linearised else f + change
@@ -112,8 +127,9 @@ class Sampler:
                 "variance": layout.unfold(variance),
             }
             if keep:
-                centre = shift.flatten(1)
-                fields["covariance"] = sums["outer"] / count - centre[:, :, None] * centre[:, None]
+                centre = shift.reshape(-1, blocks.width)
+                covariance = sums["outer"] / count - centre[:, :, None] * centre[:, None]
+                fields["covariance"] = covariance.unflatten(0, (len(f), *blocks.position_shape))
             if "probs" in sums:
                 draws = count * (2 if self.linearised else 1)
                 log_probs = (sums["probs"] / draws).clamp(min=1e-300).log()

@@ -19,7 +19,7 @@ Fields = dict[str, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """Takes folded outputs f (batch, positions, C) and their covariances (batch, positions, C, C)."""
+    """Takes folded outputs f (batch, positions, C) and covariances (batch, positions, C, C)."""
 
     family: Family
     dtype: torch.dtype
@@ -44,7 +44,7 @@ class Link:
     def classify(
         self, f: Tensor, covariance: Tensor, entropy: bool = True
     ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities (batch, positions, classes) and mutual information (batch, positions)."""
+        """Log-probabilities (batch, positions, C) and mutual information (batch, positions)."""
         logits, covariance = f.flatten(0, 1), covariance.flatten(0, 1)
         variances = covariance.diagonal(dim1=1, dim2=2)
         if isinstance(self.family, Bernoulli):
@@ -69,7 +69,7 @@ class Link:
         return real_fields(self.family, f, covariance.diagonal(dim1=2, dim2=3), layout, noise)
 
     def log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor) -> Tensor:
-        """log p(y) (batch,) with the weights averaged out, for a likelihood with no noise to tune."""
+        """log p(y) (batch,) with the weights averaged out, where there is no noise to tune."""
         family = self.family
         if isinstance(family, Categorical | Bernoulli):
             log_probs = self.classify(f, covariance, entropy=False)[0].double()
@@ -117,6 +117,6 @@ def real_fields(
 
 
 def _heteroscedastic(f: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The target's mean, the variance of that mean, and the expected (log-normal) noise variance."""
+    """The target's mean, that mean's variance, and the expected (log-normal) noise variance."""
     (mean, log_noise), (spread, log_noise_spread) = f.chunk(2, dim=2), variances.chunk(2, dim=2)
     return mean, spread, (log_noise + log_noise_spread / 2).exp()
