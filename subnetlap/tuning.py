@@ -86,15 +86,16 @@ def by_validation(
         surface = RectBivariateSpline(table.levels, table.noises, heights)
 
         def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-            slopes = surface.ev(*point, dx=1), surface.ev(*point, dy=1)
-            return float(surface.ev(*point)), np.array(slopes)
+            level, noise = point
+            slopes = surface.ev(level, noise, dx=1), surface.ev(level, noise, dy=1)
+            return float(surface.ev(level, noise)), np.array(slopes)
     else:
         curve = CubicSpline(table.levels, heights[:, 0])
 
         def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
             return float(curve(point[0])), np.array([curve(point[0], 1), 0.0])
 
-    first = np.array([table.levels[row], table.noises[column]])
+    first = np.array([min(table.levels[row], levels[1]), table.noises[column]])
     return _settle(
         fitted, loss, first, levels, (table.noises[0], table.noises[-1]), "validation NLL"
     )
@@ -106,7 +107,9 @@ class _Table:
     def __init__(self, fitted: Fitted, session: Session, levels: _Range, tune_noise: bool) -> None:
         self.fitted, self.session, self.tune_noise = fitted, session, tune_noise
         per_decade = 6 if fitted.has_noise else 3
-        self.levels = np.linspace(*levels, max(4, round(per_decade * np.ptp(levels) / _DECADE) + 1))
+        # The noise's steps follow the levels', so narrow bounds must not make those small.
+        low, high = levels[0], max(levels[1], levels[0] + _DECADE)
+        self.levels = np.linspace(low, high, round(per_decade * (high - low) / _DECADE) + 1)
         self.noises = np.array([math.log(fitted.noise)])
         self.nll = torch.zeros((), dtype=torch.float64, device=fitted.posterior.device)
         self.targets = 0
@@ -176,15 +179,13 @@ def _settle(
     best = minimize(
         loss, first, jac=True, method="L-BFGS-B", bounds=[levels, noises], options=options
     ).x
-    names = (
-        (
-            "prior precision",
-            "Pass wider bounds= to tune. At the top, the plain network does as well",
-        ),
-        ("noise_std", "Pass noise=False to tune to keep the noise that you gave"),
+    wider, keep = "Pass wider bounds= to tune", "Pass noise=False to tune to keep your own noise"
+    axes = (
+        ("prior precision", levels, (wider, f"{wider}, unless the plain network does as well")),
+        ("noise_std", noises, (keep, keep)),
     )
-    for axis, (limits, (name, cure)) in enumerate(zip((levels, noises), names, strict=True)):
-        for edge in limits if limits[0] < limits[1] else ():
+    for axis, (name, limits, cures) in enumerate(axes):
+        for edge, cure in zip(limits, cures, strict=True) if limits[0] < limits[1] else ():
             at_edge = np.where(np.arange(2) == axis, edge, best)
             if loss(at_edge)[0] <= loss(best)[0] + 1e-7:  # a plateau that runs to the edge counts
                 best = at_edge
