@@ -20,7 +20,7 @@ from .curvature.full import Full
 from .curvature.gram import Curvature, Gram
 from .curvature.recipe import Recipe
 from .devices import CPU, float64_device
-from .errors import CheckpointError, SubnetlapError
+from .errors import CheckpointError, SubnetlapError, TooLargeError
 from .fingerprint import Fingerprint
 from .jacobians.rows import Block, Dense, Factored, Rows
 from .likelihoods.custom import Custom
@@ -28,7 +28,7 @@ from .likelihoods.family import Family
 from .likelihoods.resolve import NAMES, resolve
 from .posterior.fitted import Fitted
 from .prior import Prior
-from .subnet import Subnet, parts_of
+from .subnet import Subnet, parameter_shapes, parts_of
 
 FORMAT = "subnetlap"
 VERSION = 1
@@ -67,23 +67,35 @@ def write(path: str | PathLike[str], fitted: Fitted) -> None:
 
 
 def read(path: str | PathLike[str], model: nn.Module, likelihood: Any) -> Fitted:
+    parameter_shapes(model)
+    family = None if likelihood is None else resolve(likelihood)
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no saved posterior at {path}.")
     try:
-        with safe_open(path, framework="pt") as file, CPU:
-            metadata = file.metadata() or {}
-            _check_version(metadata, path)
-            # Copies, so that the posterior does not depend on the file staying as it is.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        header = json.loads(metadata["header"])
-        fitted = _build(header, tensors, model, likelihood, path, metadata)
+        header, tensors = _contents(path)
     except SubnetlapError:
         raise
-    except (SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
-        raise _damaged(
-            path, f"it is truncated, or not a whole safetensors file ({error!r})"
-        ) from error
-    return fitted
+    except (SafetensorError, KeyError, ValueError) as error:
+        how = f"it is truncated, or not a whole safetensors file ({error!r})"
+        raise _damaged(path, how) from error
+    try:
+        _check_model(Fingerprint(**header["fingerprint"]), model, path)
+        return _build(header, tensors, model, family)
+    except (CheckpointError, TooLargeError):
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise _damaged(path, f"its header disagrees with its tensors ({error!r})") from error
+
+
+def _contents(path: str | PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with safe_open(path, framework="pt") as file, CPU:
+        metadata = file.metadata() or {}
+        _check_version(metadata, path)
+        # Copies, so that the posterior does not depend on the file staying as it is.
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    if _digest(metadata["header"], tensors) != metadata["sha256"]:
+        raise _damaged(path, "its header disagrees with its tensors, as their checksum shows")
+    return json.loads(metadata["header"]), tensors
 
 
 def _check_version(metadata: dict[str, str], path: Any) -> None:
@@ -94,47 +106,40 @@ def _check_version(metadata: dict[str, str], path: Any) -> None:
             f"{path} has format version {version}, which is newer than this release's {VERSION}; "
             "upgrade subnetlap."
         )
+    if version < 1:
+        raise _damaged(path, f"there is no format version {version}")
 
 
-def _build(
-    header: dict[str, Any],
-    tensors: dict[str, Tensor],
-    model: nn.Module,
-    likelihood: Any,
-    path: Any,
-    metadata: dict[str, str],
-) -> Fitted:
-    if _digest(metadata["header"], tensors) != metadata["sha256"]:
-        raise _damaged(path, "its header disagrees with its tensors, as their checksum shows")
-    saved, found = Fingerprint(**header["fingerprint"]), Fingerprint.of(model)
+def _check_model(saved: Fingerprint, model: nn.Module, path: Any) -> None:
+    found = Fingerprint.of(model)
     if saved.architecture != found.architecture:
         raise CheckpointError(
-            f"{path} was fitted on another model: the architecture (the parameters' names or shapes) "
-            "differs. Pass the model that it was fitted on."
+            f"{path} was fitted on another model: the architecture (the parameters' names or "
+            "shapes) differs. Pass the model that it was fitted on."
         )
     if saved.values != found.values:
         raise CheckpointError(
             f"{path} was fitted on other weights: the architecture is the same, but the values or "
             "dtype of the weights or buffers differ. Load the state dict that it was fitted on."
         )
+
+
+def _build(
+    header: dict[str, Any], tensors: dict[str, Tensor], model: nn.Module, family: Family | None
+) -> Fitted:
     subnet = Subnet.from_indices(model, tensors["indices"])
-    device = next(model.parameters()).device
-    try:
-        if list(subnet.counts.values()) != list(header["subnet"].values()):
-            raise KeyError("subnet")
-        curvature = _curvature(header, tensors, subnet, device)
-    except KeyError as error:
-        raise _damaged(path, f"its header disagrees with its tensors on {error}") from error
+    if list(subnet.counts.values()) != list(header["subnet"].values()):
+        raise KeyError("subnet")
     recipe = Recipe(
-        _family(header["likelihood"], likelihood),
+        _family(header["likelihood"], family),
         *(header[key] for key in ("curvature", "class_dim", "mc_samples", "seed", "clip")),
     )
     return Fitted(
         subnet=subnet,
         theta=subnet.split(model)[0].to(CPU).double(),
-        fingerprint=saved,
+        fingerprint=Fingerprint(**header["fingerprint"]),
         recipe=recipe,
-        curvature=curvature,
+        curvature=_curvature(header, tensors, subnet, next(model.parameters()).device),
         may_switch=header["may_switch"],
         totals=Totals(**header["totals"]),
         prior=Prior.of(subnet, tensors["prior_precision"], tensors["prior_mean"]),
@@ -148,7 +153,7 @@ def _curvature_tensors(curvature: Curvature) -> dict[str, Tensor]:
         return {
             "curvature": curvature.packed() if isinstance(curvature, Full) else curvature.values
         }
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for segment, rows in enumerate(curvature.segments):
         for index, block in enumerate(rows.blocks):
             # Blocks may share memory, which safetensors refuses.
@@ -176,6 +181,8 @@ def _curvature(
         diag = Diag(size, home)
         diag.values.copy_(shaped("curvature", size))
         return diag
+    if header["structure"] != "gram" or not header["segments"]:
+        raise KeyError("structure")
     gram, parts = Gram(size, home), parts_of(subnet)
     for segment, (examples, directions) in enumerate(header["segments"]):
         blocks: list[Block] = []
@@ -202,29 +209,30 @@ def _describe(family: Family) -> dict[str, Any]:
     return {"name": "custom", "type": type(source).__name__}
 
 
-def _family(saved: dict[str, Any], given: Any) -> Family:
-    if saved["name"] != "custom":
-        if given is not None and _describe(resolve(given))["name"] != saved["name"]:
+def _family(saved: dict[str, Any], given: Family | None) -> Family:
+    if saved["name"] == "custom":
+        if given is None or _describe(given) != saved:
             raise CheckpointError(
-                f"The posterior's likelihood is {saved['name']!r}; pass no other."
+                f"The posterior was fitted with your own likelihood, a {saved['type']}, and a file "
+                "holds no code; pass the same one as load(..., likelihood=)."
             )
-        kind: Any = NAMES[saved["name"]]
-        return kind(
-            **{field.name: saved["options"][field.name.lstrip("_")] for field in fields(kind)}
-        )
-    if given is None or _describe(resolve(given))["name"] != "custom":
+        return given
+    kind: Any = NAMES[saved["name"]]
+    family = kind(**{each.name: saved["options"][each.name.lstrip("_")] for each in fields(kind)})
+    if given not in (None, family, kind()):  # a bare name says nothing about the options
         raise CheckpointError(
-            f"The posterior was fitted with your own likelihood, a {saved['type']}, and a file holds "
-            "no code; pass the same one as load(..., likelihood=)."
+            f"The posterior's likelihood is {saved['name']!r}, as {family}; pass no other."
         )
-    return resolve(given)
+    return family
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
-        digest.update(f"{name}{list(tensors[name].shape)}".encode())
-        digest.update(tensors[name].reshape(-1).numpy().data)
+        tensor = tensors[name]
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        digest.update(f"{name} {dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -236,9 +244,8 @@ def _replace_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         draft.touch()
-        mode = (
-            (path if path.is_file() else draft).stat().st_mode
-        )  # safetensors would make it private
+        # safetensors would make the file private.
+        mode = (path if path.is_file() else draft).stat().st_mode
         save_file(tensors, draft, metadata)
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
