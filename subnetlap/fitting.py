@@ -98,7 +98,7 @@ def run_fit(request: Request, ranks: Ranks) -> tuple[Fitted, Differentiator]:
     fitted, differentiator = ranks.together(prepare)
     fitted = extend(fitted, differentiator, stream, ranks)
     if ranks.group is not None:
-        differentiator.reached = set().union(*ranks.gather(differentiator.reached))
+        differentiator.planner.reached = set().union(*ranks.gather(differentiator.planner.reached))
     differentiator.warn_of_unused_tensors()
     return fitted, differentiator
 
@@ -108,7 +108,9 @@ def extend(fitted: Fitted, differentiator: Differentiator, stream: Stream, ranks
     old, before = fitted.curvature, fitted.totals
     if ranks.group is not None:
         tensors = fitted.subnet.indices, fitted.prior.precision, fitted.prior.mean
-        ranks.require_same("subnets or priors", "pass the same on all", (_digest(tensors), before))
+        ranks.require_same("subnets or priors", "pass the same on all", _digest(tensors))
+        history = before, old.name if before.examples else "", fitted.noise, fitted.temperature
+        ranks.require_same("posteriors", "update the same one on all", history)
     start = before if ranks.rank == 0 else Totals(drawn=before.drawn)
 
     def read() -> Accumulator:
@@ -157,7 +159,7 @@ def _prior_factor(request: Request, subnet: Subnet | None) -> float:
 
 
 def _typical(precision: Any) -> float:
-    """Selection comes before the subnet that a prior per weight refers to, so it takes one number."""
+    """One number for the selector, which runs before a prior per weight has its subnet."""
     values = precision.values() if isinstance(precision, Mapping) else [precision]
     flat = torch.cat([host_values("prior_precision", value).reshape(-1) for value in values])
     return float(flat.log().mean().exp())

@@ -1,5 +1,6 @@
 """Several processes fitting one posterior: agreeing, failing together, and merging their sums."""
 
+import pickle
 from collections.abc import Callable, Sized
 from contextlib import nullcontext
 from dataclasses import replace
@@ -34,10 +35,17 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         if self.group is None:
             return [value]
+        try:
+            sent: bytes | str = pickle.dumps(value)
+        except Exception as error:  # inside the collective, it would leave the others waiting
+            sent = f"{type(error).__name__}: {error}"
         values: list[Any] = [None] * dist.get_world_size(self.group)
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+            dist.all_gather_object(values, sent, group=self.group)
+        for rank, each in enumerate(values):
+            if isinstance(each, str):
+                raise SubnetlapError(f"Rank {rank} could not send a value to the others: {each}")
+        return [pickle.loads(values.pop(0)) for _ in range(len(values))]
 
     def together(self, step: Callable[[], T]) -> T:
         """Run a local step. If it fails anywhere it fails everywhere, so that nobody waits."""
@@ -65,7 +73,7 @@ class Ranks:
                 )
 
     def real_examples(self, data: Any) -> int | None:
-        """How many of this rank's examples are not a DistributedSampler's padding, which is last."""
+        """How many of this rank's examples come before a DistributedSampler's padding."""
         if self.group is None:
             return None
         holders = getattr(data, "batch_sampler", None), data, getattr(data, "sampler", None)
