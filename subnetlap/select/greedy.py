@@ -22,7 +22,8 @@ from .structural import last_layer
 from .task import POOL_EXAMPLES, DataSelector, Task
 
 _ALL_ARE_CANDIDATES = 2048  # up to this many weights, scoring them first would save nothing
-_MOST_ROWS = 12288
+_ROWS = (6144, 12288)  # bounds; a small subnet is quick to fit, and needs fewer to be chosen well
+_ROWS_PER_WEIGHT = 64
 _LEAST_ROWS = 384  # with fewer, the weights' own scores are the better guide
 
 
@@ -52,7 +53,8 @@ class Greedy(DataSelector):
         itemsize = at_least_float32(next(model.parameters()).dtype).itemsize
 
         def affordable_rows(candidates: int) -> int:
-            return min(_MOST_ROWS, limit // 2 // (itemsize * candidates))
+            wanted = int(np.clip(_ROWS_PER_WEIGHT * count, *_ROWS))
+            return min(wanted, limit // 2 // (itemsize * candidates))
 
         candidates = scorer.subnet
         few = len(candidates) <= max(_ALL_ARE_CANDIDATES, 5 * count)
@@ -69,17 +71,12 @@ class Greedy(DataSelector):
                 f"Only {len(candidates)} weights are not quantised; ask for fewer."
             )
 
-        rows, sampler = (
-            affordable_rows(len(candidates)),
-            RowSampler(task, candidates, seed + 2, limit // 3),
-        )
-        curvature = _transposed(sampler.curvature(rows * 2 // 3), rows * 2 // 3).div_(
-            precision**0.5
-        )
-        target = _transposed(sampler.jacobian(aimed, rows // 3), rows // 3)
-        return Subnet.from_indices(
-            model, candidates.indices.numpy()[greedy_columns(curvature, target, count)]
-        )
+        sampler = RowSampler(task, candidates, seed + 2, limit // 3)
+        third = affordable_rows(len(candidates)) // 3
+        curvature = _transposed(sampler.curvature(2 * third), 2 * third).div_(precision**0.5)
+        target = _transposed(sampler.jacobian(aimed, third), third)
+        columns = greedy_columns(curvature, target, count)
+        return Subnet.from_indices(model, candidates.indices.numpy()[columns])
 
 
 def _candidates(task: Task, sensitivity: np.ndarray, gain: np.ndarray, count: int) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Greedy choice of columns by their gain in predictive variance.
 
 With curvature rows A, target rows J and a unit prior, adding weight j to the set S gains
-‖J_j − J_S a‖² / (Ω_jj − Ω_jS a), for Ω = AᵀA + I and a = Ω_SS⁻¹ Ω_Sj. Here both matrices are updated
-in place, as in Gram–Schmidt, so that the gain is always ‖J_j‖² / (1 + ‖A_j‖²) in what is left of
-them. Nothing of size candidates × candidates or candidates × S is ever stored.
+‖J_j − J_S a‖² / (Ω_jj − Ω_jS a), for Ω = AᵀA + I and a = Ω_SS⁻¹ Ω_Sj. Here both matrices are
+updated in place, as in Gram–Schmidt, so that the gain is always ‖J_j‖² / (1 + ‖A_j‖²) in what is
+left of them. Nothing of size candidates × candidates or candidates × S is ever stored.
 """
 
 import numpy as np
@@ -12,19 +12,21 @@ from torch import Tensor
 
 from ..devices import CPU, to_float64
 
-_SHORTLIST = 384
+_SHORTLIST = (48, 384)  # bounds; its square is the cost of a round's exact steps
+_SHORTLIST_PER_PICK = 6
 _LEAST_ROUNDS = 24  # each round reads both matrices, so rounds are few and take many weights
 _MOST_PER_ROUND = 128
 
 
 def greedy_columns(curvature: Tensor, target: Tensor, count: int) -> np.ndarray:
-    """`count` of the candidates, from Aᵀ (candidates, n) and Jᵀ (candidates, m). Overwrites both."""
+    """`count` candidates, from Aᵀ (candidates, n) and Jᵀ (candidates, m). Overwrites both."""
     taken = np.zeros(len(curvature), dtype=bool)
     per_round = int(np.clip(count // _LEAST_ROUNDS, 1, _MOST_PER_ROUND))
+    width = int(np.clip(_SHORTLIST_PER_PICK * per_round, *_SHORTLIST))
     while (left := count - int(taken.sum())) > 0:
         gains = target.norm(dim=1).square() / (1 + curvature.norm(dim=1).square())
         order = np.argsort(np.where(taken, 1, -gains.to(CPU).numpy()), kind="stable")
-        shortlist = order[: min(_SHORTLIST, len(taken) - int(taken.sum()))]
+        shortlist = order[: min(width, len(taken) - int(taken.sum()))]
         everyone = len(shortlist) + taken.sum() == len(taken)
         rows = torch.from_numpy(shortlist).to(curvature.device)
         picks = _within(curvature[rows], target[rows], left if everyone else min(left, per_round))
