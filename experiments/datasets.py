@@ -1,0 +1,167 @@
+"""Readers for the public data that the experiments use. A fault in a file names its place."""
+
+import codecs
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Batches = list[tuple[Tensor, Tensor]]
+
+
+class DataError(Exception):
+    """A data file is missing or cannot be understood."""
+
+
+class Examples(NamedTuple):
+    x: Tensor
+    y: Tensor
+
+    def rows(self, which: slice | Tensor) -> "Examples":
+        return Examples(self.x[which], self.y[which])
+
+    def batches(self, size: int = 500) -> Batches:
+        return list(zip(self.x.split(size), self.y.split(size), strict=True))
+
+
+class Splits(NamedTuple):
+    train: Examples
+    validation: Examples
+    test: Examples
+
+
+def read_table(path: Path, columns: int | None = None) -> Tensor:
+    """(rows, columns) in float64, parted by blanks, tabs, semicolons or commas.
+
+    Blank lines, `#` comments, and lines of words above the first row are passed over.
+    """
+    rows: list[list[float]] = []
+    for number, line in enumerate(_read_text(path).splitlines(), start=1):
+        cells = _cells(line.partition("#")[0])
+        values = [_number(cell) for cell in cells]
+        if not cells or (not rows and _is_heading(cells)):
+            continue
+        if None in values:
+            raise DataError(
+                f"{path}, line {number}: {cells[values.index(None)]!r} is not a finite number. "
+                "Write numbers with a decimal point and no grouping."
+            )
+        columns = columns or len(values)
+        if len(values) != columns:
+            raise DataError(
+                f"{path}, line {number}: expected {columns} numbers, but {line.strip()!r} has "
+                f"{len(values)}. Write numbers with a decimal point and no grouping."
+            )
+        rows.append(values)
+    if not rows:
+        raise DataError(f"{path} holds no numbers.")
+    return torch.tensor(rows, dtype=torch.float64)
+
+
+def read_indices(path: Path, limit: int) -> Tensor:
+    """(n,) whole numbers below `limit`, one a line."""
+    values = read_table(path, columns=1)[:, 0]
+    wrong = (values != values.round()) | (values < 0) | (values >= limit)
+    if wrong.any():
+        raise DataError(f"{path}: {float(values[wrong][0]):g} is not an index in 0..{limit - 1}.")
+    return values.long()
+
+
+def fashion_mnist(folder: Path) -> tuple[Examples, Examples]:
+    """The training and test sets, as (n, 1, 28, 28) in [0, 1], from IDX files, gzipped or not."""
+
+    def read(prefix: str) -> Examples:
+        images = _read_idx(folder / f"{prefix}-images-idx3-ubyte", axes=3)
+        labels = _read_idx(folder / f"{prefix}-labels-idx1-ubyte", axes=1)
+        if images.shape != (len(labels), 28, 28):
+            raise DataError(
+                f"{folder}: {len(labels)} {prefix} labels need as many images of 28 × 28, "
+                f"but the images have the shape {tuple(images.shape)}."
+            )
+        return Examples(images.unsqueeze(1) / 255, labels.long())
+
+    return read("train"), read("t10k")
+
+
+def fashion_splits(folder: Path, train: int, held_out: int) -> Splits:
+    """The first `train` training images; the last `held_out` to validate; as many test images."""
+    known, test = fashion_mnist(folder)
+    if train + held_out > len(known.y):
+        raise DataError(
+            f"{folder} has {len(known.y)} training images, but {train + held_out} are needed."
+        )
+    return Splits(
+        known.rows(slice(train)), known.rows(slice(-held_out, None)), test.rows(slice(held_out))
+    )
+
+
+def digits(side: int = 8) -> Examples:
+    """scikit-learn's 1,797 digits in a fixed shuffled order, as (n, 1, side, side) in [0, 1]."""
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    x = torch.from_numpy(images).float().view(-1, 1, 8, 8) / 16
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    return Examples(F.interpolate(x, side, mode="bilinear"), torch.from_numpy(labels)).rows(order)
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        raw = path.read_bytes()
+        return gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot read {path}: {reason}. Check the folder in --data.") from error
+
+
+def _read_text(path: Path) -> str:
+    raw = _read_bytes(path)
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\x1a", "")
+
+
+def _cells(line: str) -> list[str]:
+    """A comma parts cells only where nothing else does, so a decimal comma is never one."""
+    line = re.sub(r",\s+", ",", line.replace('"', "").replace("−", "-")).strip().rstrip(";,")
+    if not line:
+        return []
+    if ";" in line:
+        return [cell.strip() for cell in line.split(";")]
+    return line.split() if len(line.split()) > 1 else line.split(",")
+
+
+def _is_heading(cells: list[str]) -> bool:
+    """A first row with one bad cell must be an error, and not vanish as a heading."""
+    words = [bool(re.search(r"[^\W\d_]", cell)) and not _looks_numeric(cell) for cell in cells]
+    return 2 * sum(words) > len(cells)
+
+
+def _looks_numeric(cell: str) -> bool:
+    return bool(re.match(r"[-+]?(\.?\d|(nan|na|n/a|inf|null)$)", cell, re.IGNORECASE))
+
+
+def _number(cell: str) -> float | None:
+    try:
+        value = float(cell)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _read_idx(path: Path, axes: int) -> Tensor:
+    path = path if path.exists() else path.with_name(path.name + ".gz")
+    raw, header = _read_bytes(path), 4 + 4 * axes
+    if len(raw) < header or raw[:4] != bytes([0, 0, 8, axes]):
+        raise DataError(f"{path} is not an IDX file of bytes with {axes} axes.")
+    shape = struct.unpack(f">{axes}I", raw[4:header])
+    if len(raw) - header != math.prod(shape):
+        raise DataError(f"{path} is cut short or too long for its shape {shape}.")
+    return torch.from_numpy(np.frombuffer(raw, np.uint8, offset=header).reshape(shape).copy())

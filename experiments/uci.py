@@ -1,0 +1,158 @@
+"""Test log-likelihood and RMSE on five UCI regression sets, with standard and gap splits."""
+
+import argparse
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+import subnetlap as sl
+from experiments import command, datasets, training
+from experiments.datasets import DataError, Examples, Splits
+
+HIDDEN = 50
+VALIDATION_SHARE = 0.15
+SUBNET_SHARE = 0.5
+PLAIN, DEFAULT = "Plain network", "Default"
+
+# MC dropout with one hidden layer of 50, from github.com/yaringal/DropoutUncertaintyExps; and
+# tuned residual networks on the gap splits, from github.com/cambridge-mlg/DUN.
+PUBLISHED_COLUMNS = {
+    "standard": ("Published MC dropout", "Its RMSE"),
+    "gap": ("Published plain network", "Published ensemble", "Best published"),
+}
+PUBLISHED = {
+    "wine": {"standard": (-0.93, 0.62), "gap": (-2.03, -1.13, -0.97)},
+    "kin8nm": {"standard": (1.14, 0.08), "gap": (0.99, 0.32, 1.22)},
+    "energy": {"standard": (-1.21, 0.54), "gap": (-15.30, -5.42, -5.42)},
+    "concrete": {"standard": (-2.93, 4.82), "gap": (-4.84, -3.63, -3.46)},
+    "yacht": {"standard": (-1.25, 0.67), "gap": (-2.44, -2.57, -2.11)},
+}
+
+Scores = dict[str, list[float]]  # by method, one for each split
+
+
+class Problem(NamedTuple):
+    """One split, standardised by its training part. `unit` is the target's deviation there."""
+
+    data: Splits
+    unit: float
+
+
+def problems(root: Path, name: str, kind: str, seed: int) -> Iterator[Problem]:
+    home, folder = root / "standard" / name / "data", root / kind / name / "data"
+    table = datasets.read_table(home / "data.txt")
+    x, y = (
+        table[:, datasets.read_indices(home / f"index_{part}.txt", table.shape[1])]
+        for part in ("features", "target")
+    )
+    for number in range(max(1, len(list(folder.glob("index_train_*.txt"))))):
+        known, test = (
+            datasets.read_indices(folder / f"index_{part}_{number}.txt", len(table))
+            for part in ("train", "test")
+        )
+        if torch.isin(test, known).any():
+            raise DataError(f"{folder}: split {number} has rows in both its training and test set.")
+        order = torch.randperm(len(known), generator=torch.Generator().manual_seed(seed + number))
+        held = math.ceil(VALIDATION_SHARE * len(known))
+        validation, train = known[order[:held]], known[order[held:]]
+        scaled = Examples(*(standardised(part, train) for part in (x, y)))
+        yield Problem(Splits(*map(scaled.rows, (train, validation, test))), float(y[train].std()))
+
+
+def standardised(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    spread = values[rows].std(dim=0)
+    return ((values - values[rows].mean(dim=0)) / spread.where(spread > 0, 1)).float()
+
+
+@torch.no_grad()
+def mean_square(model: nn.Module, data: Examples) -> float:
+    return float((model(data.x) - data.y).square().mean())
+
+
+def log_likelihoods(model: nn.Module, problem: Problem, seed: int) -> dict[str, float]:
+    """On the test set, in the target's own units. Every noise is tuned without it."""
+    train, validation, test = problem.data
+    noise = mean_square(model, validation)
+    nlls = {PLAIN: (mean_square(model, test) / noise + math.log(2 * math.pi * noise)) / 2}
+    subnets = (
+        sl.select.Greedy(SUBNET_SHARE, seed=seed),
+        sl.select.LastLayer(),
+        sl.Subnet.whole(model),
+    )
+    with command.expected_warnings():
+        default, last, whole = (
+            sl.fit(model, train.batches(), "regression", subnet, noise_std=noise**0.5)
+            for subnet in subnets
+        )
+        posteriors = {
+            DEFAULT: default.tune(validation.batches()),
+            "Default, by evidence": default.tune(),
+            "Last layer": last.tune(validation.batches()),
+            "All weights": whole.tune(validation.batches()),
+        }
+    for name, laplace in posteriors.items():
+        nlls[name] = sl.metrics.nll(laplace.predict(test.x), test.y)
+    return {name: -nll - math.log(problem.unit) for name, nll in nlls.items()}
+
+
+def evaluate(name: str, kind: str, options: argparse.Namespace) -> tuple[Scores, list[float]]:
+    """Each method's log-likelihoods, and the RMSEs, which all methods share."""
+    splits = list(problems(options.data, name, kind, options.seed))
+    data, steps = [split.data.train for split in splits], 20 if options.quick else 6000
+    models = training.regressors(data[0].x.shape[1], HIDDEN, data, steps, options.seed, options.out)
+    scores, errors = defaultdict(list), []
+    for model, split in zip(models, splits, strict=True):
+        errors.append(split.unit * mean_square(model, split.data.test) ** 0.5)
+        for method, value in log_likelihoods(model, split, options.seed).items():
+            scores[method].append(value)
+    return scores, errors
+
+
+def gains(scores: Scores, method: str) -> list[float]:
+    return [ours - plain for ours, plain in zip(scores[method], scores[PLAIN], strict=True)]
+
+
+def experiment(options: argparse.Namespace) -> tuple[str, Figure]:
+    names = options.sets or (["yacht"] if options.quick else list(PUBLISHED))
+    figure, axes = command.panels(2, len(names), (11, 5))
+    places, tables = iter(axes), []
+    for kind, published in PUBLISHED_COLUMNS.items():
+        rows = []
+        for name in names:
+            command.note(f"{name}, {kind}")
+            scores, errors = evaluate(name, kind, options)
+            gain = gains(scores, DEFAULT)
+            rows.append(
+                [name, *(command.mean_and_error(v, 2) for v in scores.values())]
+                + [command.mean_and_error(gain), f"{sum(g > 0 for g in gain)} of {len(gain)}"]
+                + [command.mean_and_error(errors), *(f"{v:.2f}" for v in PUBLISHED[name][kind])]
+            )
+            ax = next(places)
+            for place, method in enumerate(list(scores)[1:]):
+                values = gains(scores, method)
+                mean, error = statistics.fmean(values), command.standard_error(values)
+                ax.bar(place, mean, yerr=error, label=method)
+            ax.axhline(0, color="black", linewidth=0.8)
+            ax.set(title=f"{name}, {kind}", xticks=[])
+        header = ["Set", *scores, "Default − plain", "Splits won", "RMSE", *published]
+        tables += [f"Test log-likelihood, {kind} splits", command.table(header, rows)]
+    figure.supylabel("test log-likelihood above the plain network's")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    return "\n\n".join(tables), figure
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = command.parser(__doc__, "holds standard/ and gap/, as DUN's UCI_for_sharing does")
+    parser.add_argument("--sets", nargs="+", choices=list(PUBLISHED))
+    command.run("uci", experiment, parser.parse_args(argv))
+
+
+if __name__ == "__main__":
+    main()

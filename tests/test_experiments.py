@@ -1,0 +1,140 @@
+"""The four uncertainty experiments in quick mode, on synthetic files in the real formats."""
+
+import gzip
+import math
+import re
+import struct
+
+import numpy as np
+import pytest
+import torch
+
+from experiments import datasets, fashion, snelson, uci, variance
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    for prefix, count in ("train", 150), ("t10k", 30):
+        labels = rng.integers(10, size=count)
+        images = rng.integers(100, size=(count, 28, 28))
+        images[np.arange(count), 2 * labels + 4] = 255
+        for name, values in ("images-idx3", images), ("labels-idx1", labels):
+            header = struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
+            packed = gzip.compress(header + values.astype(np.uint8).tobytes())
+            (folder / f"{prefix}-{name}-ubyte.gz").write_bytes(packed)
+
+    x = rng.uniform(0, 6, 60)
+    np.savetxt(folder / "snelson_train_inputs.dat", x)
+    np.savetxt(folder / "snelson_train_outputs.dat", np.sin(x) + 0.1 * rng.normal(size=60))
+
+    x = rng.normal(size=(80, 3))
+    homes = [folder / kind / "yacht" / "data" for kind in ("standard", "gap")]
+    for home in homes:
+        home.mkdir(parents=True)
+        for number in range(2):
+            order = rng.permutation(80) if home is homes[0] else x[:, number].argsort()
+            np.savetxt(home / f"index_test_{number}.txt", order[30:50], "%d")
+            np.savetxt(home / f"index_train_{number}.txt", np.r_[order[:30], order[50:]], "%d")
+    np.savetxt(homes[0] / "data.txt", np.c_[x, 100 * x.sum(axis=1) + 50 * rng.normal(size=80)])
+    np.savetxt(homes[0] / "index_features.txt", [0, 1, 2], "%d")
+    np.savetxt(homes[0] / "index_target.txt", [3], "%d")
+    return folder
+
+
+def run(experiment, name, data, out, *flags):
+    """The first number in each cell of each table row, by the row's name. Later rows win."""
+    experiment.main(["--data", str(data), "--out", str(out), "--quick", *flags])
+    assert (out / f"{name}-quick.png").read_bytes().startswith(b"\x89PNG")
+    text = (out / f"{name}-quick.md").read_text(encoding="utf-8")
+    assert not re.search(r"\b(nan|inf)\b", text)
+    lines = [line.strip("|").split("|") for line in text.splitlines() if line.startswith("|")]
+    numbers = [[re.match(r" (-?\d+\.?\d*)", c.replace(",", "")) for c in line] for line in lines]
+    return {
+        line[0].strip(): [float(each[1]) if each else None for each in found[1:]]
+        for line, found in zip(lines, numbers, strict=True)
+    }
+
+
+def test_snelson(data, tmp_path):
+    rows = run(snelson, "snelson", data, tmp_path)
+    for name in "Greedy", "last layer", "LargestVariance":
+        assert all(0 <= rows[name][column] <= rows["full"][column] for column in (1, 2, 3))
+    assert run(snelson, "snelson", data, tmp_path) == rows  # now from the cache
+
+
+def test_uci_reports_in_the_targets_own_units(data, tmp_path):
+    plain, default, *_, rmse, _, _, _ = run(uci, "uci", data, tmp_path)["yacht"]
+    assert 25 < rmse < 200
+    at_best_noise = -math.log(2 * math.pi * math.e * rmse**2) / 2
+    assert plain == pytest.approx(at_best_noise, abs=1)
+    assert default == pytest.approx(at_best_noise, abs=1)
+
+
+def test_fashion(data, tmp_path):
+    rows = run(fashion, "fashion", data, tmp_path)
+    others = "Temperature scaling", "Ensemble of 5", "laplace-torch default"
+    for name in fashion.PLAIN, fashion.DEFAULT, "laplace-torch subnetwork", *others:
+        assert rows[name][1] == pytest.approx(math.log(10), abs=1)  # barely trained
+
+
+def test_variance(data, tmp_path):
+    rows = run(variance, "variance", data, tmp_path)
+    assert 0 < rows[variance.DEFAULT][0] < rows[variance.DEFAULT][1] < 1
+    assert min(rows["default / best of laplace-torch"]) >= 1
+    assert rows["tiny MLP, Fashion-MNIST"][1] < 0.02
+
+
+def test_selection_time(data, tmp_path):
+    rows = run(variance, "selection-time", data, tmp_path, "--timing")
+    assert rows["conv net"][:2] == [5206, 5]
+
+
+def test_a_quarter_turn_is_exact():
+    x = torch.rand(2, 1, 28, 28, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(fashion.rotated(x, 90), x.rot90(1, (2, 3)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("experiment", [snelson, uci, fashion, variance])
+def test_a_missing_file_is_named(experiment, tmp_path):
+    with pytest.raises(SystemExit, match="Cannot read .*nowhere.*--data"):
+        experiment.main(["--data", str(tmp_path / "nowhere"), "--out", str(tmp_path), "--quick"])
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b"1.5 -2\n3 4e1\n",
+        b"\xef\xbb\xbf1.5\t-2 \r\n\r\n3\t40\r\n \r\n",
+        b"1.5,-2\r3, 40",
+        b'# made by hand\nYachts\n"x 1";"y"\n"1.5";-2;\n;\n3;40;\n',
+        "1.5 −2\n3 40\n".encode("utf-16"),
+    ],
+)
+def test_tables_as_people_save_them(raw, tmp_path):
+    (tmp_path / "table").write_bytes(raw)
+    assert datasets.read_table(tmp_path / "table").tolist() == [[1.5, -2], [3, 40]]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "message"),
+    [
+        ("1 2\n3\n", None, "line 2: expected 2 numbers"),
+        ("1,5 2\n", None, "line 1: '1,5'.*decimal point"),
+        ("1,5\n", 1, "line 1.*decimal point"),
+        ("nan\n1\n", 1, "line 1: 'nan'"),
+        ("1 x\n1 2\n", None, "line 1: 'x'"),
+        ("\n\n", None, "no numbers"),
+    ],
+)
+def test_a_faulty_table_names_the_place(text, columns, message, tmp_path):
+    (tmp_path / "table").write_text(text)
+    with pytest.raises(datasets.DataError, match=message):
+        datasets.read_table(tmp_path / "table", columns)
+
+
+def test_a_truncated_idx_file_is_named(data, tmp_path):
+    raw = gzip.decompress((data / "train-images-idx3-ubyte.gz").read_bytes())
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(raw[:-1])
+    with pytest.raises(datasets.DataError, match="train-images-idx3-ubyte is cut short"):
+        datasets.fashion_mnist(tmp_path)
