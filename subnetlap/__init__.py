@@ -22,7 +22,10 @@ from .predictive.prediction import Prediction
 from .subnet import Subnet
 
 if TYPE_CHECKING:
-    from . import laplace_torch, metrics, nn, plot  # noqa: F401
+    from . import laplace_torch as laplace_torch
+    from . import metrics as metrics
+    from . import nn as nn
+    from . import plot as plot
 
 __all__ = [
     "CheckpointError",

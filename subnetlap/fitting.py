@@ -16,8 +16,8 @@ from .devices import CPU, float64_device, host_values
 from .errors import SubnetlapError, warn
 from .fingerprint import Fingerprint, check_finite_weights
 from .jacobians.differentiator import Differentiator
-from .jacobians.sandbox import lock_for
 from .likelihoods.custom import Custom
+from .lock import locked
 from .posterior.fitted import Fitted
 from .prior import Prior
 from .select.choose import choose, size_before_data
@@ -58,7 +58,7 @@ def run_fit(request: Request, ranks: Ranks) -> tuple[Fitted, Differentiator]:
     def inspect() -> Fingerprint:
         if (size := size_before_data(request.subnet, model)) is not None:
             curvature_for(size)
-        with lock_for(model):
+        with locked():
             check_finite_weights(model)
             return Fingerprint.of(model)
 

@@ -97,7 +97,7 @@ def noisy_sum(
     per_tensor: Subnet | None = None,
     seed: Seed = None,
 ) -> Tensor:
-    """(S,): the sum of the clipped gradients, plus noise of deviation `noise_multiplier × max_norm`.
+    """(S,): the sum of the clipped gradients, with noise of size `noise_multiplier × max_norm`.
 
     The noise is added once, to the sum. It comes from NumPy's generator, which is not secure.
     """
@@ -134,7 +134,7 @@ def top_k_mask(gradients: Tensor, k: int | float, *, per_tensor: Subnet | None =
 def compress(
     gradients: Tensor, k: int | float, *, per_tensor: Subnet | None = None
 ) -> tuple[Tensor, Tensor]:
-    """(kept, dropped), which sum to `gradients`. Add `dropped` to the next ones for error feedback."""
+    """(kept, dropped), which sum to `gradients`. For error feedback, add `dropped` to the next."""
     mask = top_k_mask(gradients, k, per_tensor=per_tensor)
     return gradients.masked_fill(~mask, 0), gradients.masked_fill(mask, 0)
 

@@ -20,9 +20,9 @@ from .fingerprint import Fingerprint
 from .fitting import Request, extend, run_fit
 from .jacobians.differentiator import Differentiator, Session
 from .jacobians.plan import ENGINES, Plan
-from .jacobians.sandbox import lock_for
 from .likelihoods.gaussian import Gaussian
 from .likelihoods.resolve import NAMES, noise_factor, resolve, with_noise
+from .lock import locked
 from .posterior.fitted import Fitted
 from .predictive.collect import Collector
 from .predictive.linearised import Linearised
@@ -133,7 +133,7 @@ def load(
 
     A file holds no code, so a likelihood of your own must be passed again.
     """
-    with torch.inference_mode(False), lock_for(model):
+    with torch.inference_mode(False), locked():
         fitted = checkpoint.read(path, model, likelihood)
     return Laplace(
         fitted, Differentiator(model, fitted.subnet, engine, memory_limit), adapter, progress
@@ -207,7 +207,8 @@ class Laplace:
             link: `"sobol"` averages the softmax over fixed points; `"mc"` over `samples` random
                 ones. `"probit"` and `"bridge"` are the classic formulas. `"sampled"` and
                 `"network"` push `samples` weights through the linearised and the real network.
-            top_k: treat only the k likeliest classes, and the others as one.
+            top_k: treat only the k likeliest classes, and the others as one. Variances stay exact;
+                probabilities come out too high where the others are many and very uncertain.
             covariance: keep `.covariance` always, never, or by default while it is small.
             joint: also give `.joint_covariance`, between all outputs of all examples.
             differentiable: keep the graph from `x` to the results, beyond any memory limit.
@@ -313,24 +314,21 @@ class Laplace:
         checkpoint.write(path, self._fitted)
 
     def __repr__(self) -> str:
-        recipe, names = self._fitted.recipe, {family: name for name, family in NAMES.items()}
-        settings = {"prior_precision": self.prior_precision}
-        if self._fitted.has_noise:
-            settings["noise_std"] = self.noise_std
-        shown = [
-            f"{name}={value:.4g}"
-            if isinstance(value, float)
-            else f"{name}={value.min():.4g}..{value.max():.4g}"
-            for name, value in settings.items()
+        recipe = self._fitted.recipe
+        names = (name for name, family in NAMES.items() if type(recipe.family) is family)
+        facts = [
+            next(names, "custom likelihood"),
+            f"{len(self.subnet):,} weights",
+            f"{self.examples:,} examples",
+            f"{self.structure} {recipe.kind}",
+            f"prior_precision={_brief(self.prior_precision)}",
+            *([f"noise_std={_brief(self.noise_std)}"] if self._fitted.has_noise else []),
         ]
-        return (
-            f"Laplace({names.get(type(recipe.family), 'custom likelihood')}, {len(self.subnet):,} weights, "
-            f"{self.examples:,} examples, {self.structure} {recipe.kind}, {', '.join(shown)})"
-        )
+        return f"Laplace({', '.join(facts)})"
 
     def _require_fresh(self) -> None:
         model, fitted = self._differentiator.model, self._fitted
-        with lock_for(model):
+        with locked():
             if Fingerprint.of(model) != fitted.fingerprint:
                 raise StalePosteriorError(
                     "The posterior is stale: the model's weights or buffers have changed since the "
@@ -368,3 +366,7 @@ class Laplace:
 
 def _plain(values: Tensor) -> float | Tensor:
     return float(values) if values.ndim == 0 else values.clone()
+
+
+def _brief(value: float | Tensor) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else f"{value.min():.4g}..{value.max():.4g}"

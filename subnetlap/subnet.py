@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .devices import CPU
 from .errors import SubnetlapError, UnsupportedModelError
+from .lock import locked
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -133,6 +134,7 @@ class Subnet:
         """How many weights are selected in each tensor that has any."""
         return {part.name: part.count for part in self._parts}
 
+    @locked()
     def split(self, model: nn.Module) -> tuple[Tensor, dict[str, Tensor]]:
         """A copy θ (S,) of the selected weights, and every parameter, detached, by name."""
         rest = {name: weight.detach() for name, weight in model.named_parameters()}
@@ -175,6 +177,7 @@ def parts_of(subnet: Subnet) -> tuple[Part, ...]:
     return subnet._parts
 
 
+@locked()
 def parameter_shapes(model: nn.Module) -> Shapes:
     if not isinstance(model, nn.Module):
         raise SubnetlapError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -208,6 +211,7 @@ def of_tensors(model: nn.Module, positions: Sequence[int]) -> Subnet:
     return bind(Subnet(shapes, parts), model)
 
 
+@locked()
 def bind(subnet: Any, model: nn.Module) -> Subnet:
     """`subnet`, or indices, checked against `model` and under that model's tensor names."""
     if not isinstance(subnet, Subnet):
@@ -256,7 +260,8 @@ def _starts(shapes: Shapes) -> list[int]:
 def _checked_indices(indices: Any, total: int) -> np.ndarray:
     valid = f"the valid range is 0..{total - 1}, as the model has {total} weights"
     if isinstance(indices, Tensor):
-        indices = indices.detach().to(CPU).numpy()
+        indices = indices.detach().to(CPU)
+        indices = (indices.double() if indices.is_floating_point() else indices).numpy()
     flat = np.asarray(indices)
     if flat.size == 0:
         raise SubnetlapError(f"The indices are empty; select at least one weight ({valid}).")

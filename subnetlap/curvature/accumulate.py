@@ -23,6 +23,8 @@ from .recipe import Recipe
 
 STRUCTURES = ("auto", "full", "diag", "gram")
 
+_STREAM_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # streams a power of two apart are correlated
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -62,7 +64,7 @@ def labelled_chunks(
     demand: Demand,
     aim: Callable[[Tensor, Tensor, slice], Directions],
 ) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
-    """Chunks with their folded float64 outputs and targets, refusing outputs that are not finite."""
+    """Chunks with their folded float64 outputs and targets. Outputs must be finite."""
     targets = send(targets, float64_device(session.sandbox.device))
 
     def checked_aim(outputs: Tensor, place: slice) -> Directions:
@@ -88,13 +90,18 @@ class Accumulator:
         self, session: Session, groups: Iterable[Batch], expected: int | None, rank: int = 0
     ) -> None:
         """`expected` is the number of examples if it is known. Each rank draws its own signs."""
+        offset = rank * _STREAM_STRIDE % 2**127
+        # These stay on the device until the end, as reading them would wait for it.
+        sums = torch.zeros(4, dtype=torch.float64, device=self.curvature.device)
         for group in groups:
-            self._read_group(session, group, max(expected or 0, len(group)), rank << 96)
+            sums += self._read_group(session, group, max(expected or 0, len(group)), offset)
             expected = (expected or 0) - len(group)
+        self.totals += Totals(0, 0, *sums.tolist())
         if isinstance(self.curvature, Gram):
             self.curvature.consolidate()
 
-    def _read_group(self, session: Session, group: Batch, coming: int, offset: int) -> None:
+    def _read_group(self, session: Session, group: Batch, coming: int, offset: int) -> Tensor:
+        """Adds the group's rows and counts, and returns its four sums in the order of `Totals`."""
         self.recipe, layout = self.recipe.settle(session.output_shape(group), group.targets)
         recipe, family, before = self.recipe, self.recipe.family, self.totals
 
@@ -121,12 +128,9 @@ class Accumulator:
                 torch.stack([*fit, f.square().sum(), chunk.directions.vectors.square().sum()])
             )
             del chunk, rows
-        likelihood, squares, outputs, directions = torch.stack(sums).sum(dim=0).tolist()
-        count, drawn = (
-            len(group) * layout.positions * layout.width,
-            len(group) * recipe.draws(layout),
-        )
-        self.totals += Totals(len(group), count, likelihood, squares, outputs, directions, drawn)
+        outputs = len(group) * layout.positions * layout.width
+        self.totals += Totals(len(group), outputs, drawn=len(group) * recipe.draws(layout))
+        return torch.stack(sums).sum(dim=0)
 
     def _switch_if_cheaper(self, coming_rows: int) -> None:
         gram = self.curvature

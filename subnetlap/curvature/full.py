@@ -70,7 +70,7 @@ class Full:
             panel.addmm_(matrix[:, start:stop].T, matrix[:, :stop])
 
     def _add_factored(self, first: int, block: Factored, matrix: Tensor) -> None:
-        """The closed form for δ ⊗ a: sum over directions first, and the product is K times smaller."""
+        """The closed form for δ ⊗ a: summing over directions first makes it K times cheaper."""
         features = block.inputs.shape[1]
         for unit, deltas in enumerate(block.cotangents.unbind(dim=2)):
             low, high = first + unit * features, first + (unit + 1) * features

@@ -79,7 +79,7 @@ def kernel_of_all(segments: Sequence[Rows], weights: Weights) -> Tensor:
 
 
 def grouped_product(matrix: Tensor, group: int, scale: Tensor | float = 1.0) -> Tensor:
-    """Rows (n, r) -> the diagonal blocks (n / group, group, group) of rows · diag(scale) · rowsᵀ."""
+    """M (n, r) -> the diagonal blocks (n / group, group, group) of M · diag(scale) · Mᵀ."""
     blocks = matrix.unflatten(0, (-1, group))
     scaled = blocks if isinstance(scale, float) and scale == 1 else blocks * scale
     return (scaled * blocks).sum(dim=2, keepdim=True) if group == 1 else scaled @ blocks.mT

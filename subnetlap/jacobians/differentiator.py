@@ -130,6 +130,8 @@ class Session:
     def schedule(self, group: Batch, demand: Demand) -> Schedule:
         found, limit = self.survey(group), self.owner.memory_limit // self._shrink
         planner, sandbox, reference = self.planner, self.sandbox, self.reference(group)
+        if planner.engine == "loop" and not planner.last_operation:
+            reference()  # no trial will ask for it, and it shows outputs that are probabilities
         assigned = planner.assign(sandbox, reference, demand.directions, {})
         needed = functional_bytes(found, assigned.get("functional", ()), self.dtype.itemsize)
         if "functional" in assigned and planner.engine == "auto" and needed > limit // 8:

@@ -24,7 +24,20 @@ _ROUTING = (
 )
 _CUTTING = ("Select", "Slice", "Unbind", "Split", "Narrow", "Roll", "Flip")
 _HARMLESS = ("MaskedFill", "_Tap")
-_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "_Tap")
+_RESHAPING = (
+    "Select",
+    "Slice",
+    "Permute",
+    "Transpose",
+    "View",
+    "UnsafeView",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "ToCopy",
+    "Clone",
+    "_Tap",
+)
 
 REENTRANT = (
     "The model uses reentrant checkpointing, which hides weights from autograd; "

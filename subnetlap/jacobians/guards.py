@@ -129,7 +129,7 @@ class Reference:
     def agrees_along(
         self, parts: Sequence[Part], tangents: Sequence[Tensor], change: Tensor
     ) -> bool:
-        """`change` (1, examples, ...) is forward mode's J t, for one (1, count) tangent per part."""
+        """`change` (1, examples, ...) is forward mode's J t, for a (1, count) tangent per part."""
         rows = self.direction.project(change).flatten()
         gap = float(_clean(self.weights.to(rows) @ rows))
         for part, tangent in zip(parts, tangents, strict=True):

@@ -1,9 +1,7 @@
 """Running a user's model on our own view of its weights, and leaving it exactly as it was."""
 
 import sys
-import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from ..batches import Batch
 from ..errors import SubnetlapError, UnsupportedModelError
+from ..lock import locked
 from ..subnet import is_plain_float
 
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-_LOCKS: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _SCALARS = (bool, int, float, str)
 
@@ -117,7 +115,7 @@ class Sandbox:
 @contextmanager
 def sandboxed(model: nn.Module) -> Iterator[Sandbox]:
     with ExitStack() as stack:
-        stack.enter_context(lock_for(model))
+        stack.enter_context(locked())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for device_type in {"cpu", *(weight.device.type for weight in model.parameters())}:
@@ -138,17 +136,12 @@ def sandboxed(model: nn.Module) -> Iterator[Sandbox]:
 def preserved(model: nn.Module) -> Iterator[None]:
     """Undo what foreign code does to the model's modes, attributes and gradients."""
     with ExitStack() as stack:
-        stack.enter_context(lock_for(model))
+        stack.enter_context(locked())
         for module in model.modules():
             _keep(module, stack)
         for weight in model.parameters():
             _set(stack, weight, "grad", None)
         yield
-
-
-def lock_for(model: nn.Module) -> threading.RLock:
-    """Two threads that swapped one model's weights at once would restore each other's."""
-    return _LOCKS.setdefault(model, threading.RLock())
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class Shortcuts:
 
     def repaid_by(self, work: int) -> bool:
         """`work` is the bytes of activations that a group's passes will go through."""
-        set_up = 0 if self._rearranged else 8 * self._kernel_bytes + _TRIAL_BYTES
+        set_up = 0 if self._rearranged else self._kernel_bytes // 2 + _TRIAL_BYTES
         return self._kernel_bytes > 0 and work > set_up
 
     def __call__(

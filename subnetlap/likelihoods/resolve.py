@@ -43,7 +43,8 @@ def with_noise(family: Family, noise_std: Any) -> tuple[Family, float]:
         return family, 1.0
     if noise.numel() == 1:
         return Gaussian(), float(noise)
-    return Gaussian(_pattern=noise.tolist()), 1.0
+    factor = float(noise.log().mean().exp())  # so that equal values behave as one number does
+    return Gaussian(_pattern=(noise / factor).tolist()), factor
 
 
 def noise_factor(family: Family, noise_std: Any) -> float:

@@ -42,12 +42,12 @@ def as_points(points: np.ndarray, dtype: torch.dtype, device: torch.device) -> T
     return send(torch.from_numpy(points).to(dtype), device)
 
 
-def covariance_root(covariance: Tensor, size: Tensor | None = None) -> Tensor:
+def covariance_root(covariance: Tensor) -> Tensor:
     """A with A Aᵀ = covariance, for (n, C, C) that may be singular or, in some rows, NaN.
 
-    The diagonal gains 1e-13 of the trace (or of `size`), about what rounding has put there.
+    The diagonal gains 1e-13 of the trace, about what rounding has put there.
     """
-    size = covariance.diagonal(dim1=1, dim2=2).sum(dim=1) if size is None else size
+    size = covariance.diagonal(dim1=1, dim2=2).sum(dim=1)
     eye = torch.eye(covariance.shape[1], dtype=covariance.dtype, device=covariance.device)
     floor = (1e-13 * size.detach() + 1e-200)[:, None, None]
     root, status = torch.linalg.cholesky_ex(covariance + floor * eye)
@@ -63,9 +63,9 @@ def covariance_root(covariance: Tensor, size: Tensor | None = None) -> Tensor:
 
 def logit_root(covariance: Tensor) -> Tensor:
     """A root of the covariance without the shift common to all logits, which changes nothing."""
-    centred = covariance - covariance.mean(dim=1, keepdim=True)
-    centred = centred - centred.mean(dim=2, keepdim=True)
-    return covariance_root(centred, covariance.diagonal(dim1=1, dim2=2).sum(dim=1))
+    for dim in 1, 2, 1, 2:  # twice, as the rounding in a large shift is itself a shift
+        covariance = covariance - covariance.mean(dim=dim, keepdim=True)
+    return covariance_root(covariance)
 
 
 def average_softmax(

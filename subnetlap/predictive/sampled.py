@@ -1,7 +1,7 @@
 """Predictives from samples of the weights, whose cost does not grow with the number of outputs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +26,9 @@ from .summaries import Fields, class_fields, real_fields
 _BLOCK_ELEMENTS = 2**23
 _BYTES_PER_DRAWN_OUTPUT = 128  # in float64, mirrored, and through a softmax
 
+# Takes a chunk's outputs f, their layout, and blocks (n, *f.shape) of sampled outputs minus f.
+_Reader = Callable[[Tensor, Layout, Iterator[Tensor]], Fields]
+
 
 def weight_offsets(fitted: Fitted, count: int, seed: Seed, dtype: torch.dtype) -> Tensor:
     """(count, S) draws of θ minus its fitted value."""
@@ -45,8 +48,7 @@ class Sampler:
     offsets: Tensor
     linearised: bool
 
-    def chunks(self, groups: Iterable[Batch]) -> Iterator[tuple[Tensor, Layout, Iterator[Tensor]]]:
-        """Outputs f, their layout, and blocks (n, *f.shape) of sampled outputs minus f."""
+    def _collect(self, groups: Iterable[Batch], collector: Collector, read: _Reader) -> Fields:
         session = self.session
         for group in groups:
             survey = session.survey(group)
@@ -60,16 +62,28 @@ class Sampler:
             )
             if self.linearised and not by_forward_mode:  # all draws then come at once
                 step = min(step, max(1, limit // (2 * _BYTES_PER_DRAWN_OUTPUT * count * outputs)))
-            for start in range(0, len(group), step):
-                batch = group[start : start + step].to(session.sandbox.device)
-                f = session.sandbox.run(batch)
-                if by_forward_mode:
-                    changes = self._pushed(batch, width)
-                else:
-                    changes = (
-                        self._by_rows(batch, f) if self.linearised else self._evaluated(batch, f)
-                    )
-                yield f, layout, changes
+            start = 0
+            while start < len(group):
+                batch = group[start : start + step]
+                try:
+                    fields = read(*self._changes(batch, layout, by_forward_mode, width))
+                except torch.OutOfMemoryError:
+                    if len(batch) == width == 1:
+                        raise
+                    step, width = max(1, len(batch) // 2), max(1, width // 2)
+                    continue
+                collector.add(fields)
+                start += len(batch)
+        return collector.joined()
+
+    def _changes(
+        self, batch: Batch, layout: Layout, by_forward_mode: bool, width: int
+    ) -> tuple[Tensor, Layout, Iterator[Tensor]]:
+        batch = batch.to(self.session.sandbox.device)
+        f = self.session.sandbox.run(batch)
+        if by_forward_mode:
+            return f, layout, self._pushed(batch, width)
+        return f, layout, self._by_rows(batch, f) if self.linearised else self._evaluated(batch, f)
 
     def _split(self, offsets: Tensor) -> list[Tensor]:
         offsets = offsets.to(self.session.sandbox.device)
@@ -102,7 +116,8 @@ class Sampler:
 
     def predict(self, groups: Iterable[Batch], collector: Collector) -> Fields:
         family, count = self.fitted.recipe.family, len(self.offsets)
-        for outputs, layout, changes in self.chunks(groups):
+
+        def read(outputs: Tensor, layout: Layout, changes: Iterator[Tensor]) -> Fields:
             f, sums = layout.fold(to_float64(outputs)), _Sums()
             blocks = Layout(layout.shape, layout.axis or TOGETHER)  # that share a covariance
             keep = (len(layout.shape) <= 1 or bool(layout.axis)) and collector.wants_covariance(
@@ -137,19 +152,22 @@ class Sampler:
                 fields |= class_fields(family, log_probs, information, layout)
             else:
                 fields |= real_fields(family, f + shift, variance, layout, self.fitted.noise)
-            collector.add(fields)
-        return collector.joined()
+            return fields
+
+        return self._collect(groups, collector, read)
 
     def draw(
         self, groups: Iterable[Batch], collector: Collector, target_seed: int | None
     ) -> Tensor:
         """(n, examples, ...) outputs, or with a seed, one target for each of those outputs."""
-        for outputs, _, changes in self.chunks(groups):
+
+        def read(outputs: Tensor, layout: Layout, changes: Iterator[Tensor]) -> Fields:
             draws = torch.cat(
                 [outputs + block.to(outputs.device, self.session.dtype) for block in changes]
             )
-            collector.add({"draws": draws.transpose(0, 1)})
-        draws = collector.joined()["draws"].transpose(0, 1)
+            return {"draws": draws.transpose(0, 1)}
+
+        draws = self._collect(groups, collector, read)["draws"].transpose(0, 1)
         if target_seed is None:
             return draws.contiguous()
         recipe, layout = self.fitted.recipe.settle(tuple(draws.shape[2:]))

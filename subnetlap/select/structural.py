@@ -15,6 +15,7 @@ from ..batches import Batch
 from ..errors import SubnetlapError
 from ..fingerprint import bare_name
 from ..jacobians.sandbox import Sandbox, sandboxed
+from ..lock import locked
 from ..randomness import Seed, generator
 from ..subnet import Subnet, of_tensors, parameter_shapes, quantised_hint, weight_count
 from .ranking import check_size, to_count
@@ -31,6 +32,7 @@ class Random:
     def __post_init__(self) -> None:
         check_size(self.n)
 
+    @locked()
     def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
         total = weight_count(model)
         drawn = generator(self.seed).choice(total, to_count(self.n, total), replace=False)
@@ -50,6 +52,7 @@ class Named:
             )
         object.__setattr__(self, "patterns", patterns)
 
+    @locked()
     def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
         parameter_shapes(model)
         positions = {id(weight): position for position, weight in enumerate(model.parameters())}
@@ -79,6 +82,7 @@ class LastLayer:
     The order comes from a batch of the data, or else from tracing, or else from registration.
     """
 
+    @locked()
     def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
         parameter_shapes(model)
         return of_tensors(model, last_layer(model, first_batch(model, data)))

@@ -13,6 +13,7 @@ from ..devices import DEFAULT_MEMORY_LIMIT
 from ..errors import SubnetlapError, check_positive
 from ..fingerprint import check_finite_weights
 from ..likelihoods.resolve import resolve, with_noise
+from ..lock import locked
 from ..streams import Stream
 from ..subnet import Subnet, weight_count
 from .pool import Pool
@@ -61,7 +62,8 @@ class DataSelector(ABC):
                 f"{type(self).__name__} needs data: call selector(model, data, likelihood)."
             )
         family, noise = with_noise(resolve(likelihood), noise_std)
-        check_finite_weights(model)
+        with locked():
+            check_finite_weights(model)
         pool = Pool(POOL_EXAMPLES, memory_limit).read(
             Stream(data, memory_limit, None).labelled("Sample")
         )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import SubnetlapError
 from ..fingerprint import bare_name
+from ..lock import locked
 from ..subnet import Subnet, weight_count
 from .ranking import above, apportion, check_size, largest, on_host, slabs, to_count
 
@@ -29,6 +30,7 @@ class LargestMagnitude:
         if self.n is not None:
             check_size(self.n)
 
+    @locked()
     def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
         if self.n is not None:
             return _globally(model, self.n, _magnitudes)
@@ -51,6 +53,7 @@ class LayerWise:
     def __post_init__(self) -> None:
         check_size(self.n)
 
+    @locked()
     def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
         return _per_tensor(model, self.n, _magnitudes)
 
@@ -69,6 +72,7 @@ class LargestUpdate:
     def __post_init__(self) -> None:
         check_size(self.n)
 
+    @locked()
     def __call__(self, model: nn.Module, data: Any = None, likelihood: Any = None) -> Subnet:
         state = (
             self.reference.state_dict() if isinstance(self.reference, nn.Module) else self.reference
