@@ -22,7 +22,7 @@ from .batches import (
 from .errors import SubnetlapError
 
 _GROUP_EXAMPLES = 1024
-_GROUP_SHARE_OF_MEMORY = 32
+_GROUP_SHARE_OF_MEMORY = 128
 _PROGRESS_DELAY_SECONDS = 2
 
 

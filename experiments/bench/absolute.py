@@ -41,7 +41,7 @@ def resnet50(options: Options) -> Report:
     batches = options.size((1, 2, 4, 8) if options.device == "cpu" else (32, 128, 256), (2,))
     forward = isolated(floor.forward, workload, batches, options)
     report.add("forward", "torch, no gradients", forward)
-    examples = options.size(24 if options.device == "cpu" else 512, 2)
+    examples = options.size(64 if options.device == "cpu" else 512, 2)
     for task, measurement in isolated(ours.many_classes, workload, examples, options).items():
         report.add(task, "subnetlap", measurement, forwards=measurement.ms / forward.ms)
     return report
