@@ -57,6 +57,7 @@ def write(path: str | PathLike[str], fitted: Fitted) -> None:
             "mc_samples": recipe.mc_samples,
             "seed": recipe.seed,
             "clip": recipe.clip,
+            "arity": recipe.arity,
             "noise": fitted.noise,
             "temperature": fitted.temperature,
             "totals": asdict(fitted.totals),
@@ -132,7 +133,9 @@ def _build(
         raise KeyError("subnet")
     recipe = Recipe(
         _family(header["likelihood"], family),
-        *(header[key] for key in ("curvature", "class_dim", "mc_samples", "seed", "clip")),
+        header["curvature"],
+        **{key: header[key] for key in ("class_dim", "mc_samples", "seed", "clip")},
+        arity=header.get("arity", 0),
     )
     return Fitted(
         subnet=subnet,

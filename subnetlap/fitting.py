@@ -144,6 +144,8 @@ def _check_curvature(fitted: Fitted, first: bool) -> None:
         )
     unit = min(1.0, totals.output_squares / totals.outputs) if fitted.has_noise else 1.0
     negligible = float(diagonal.sum()) < _NEGLIGIBLE_VARIANCE * unit * totals.direction_squares
+    if first and not totals.log_likelihood and not totals.direction_squares:
+        warn("No target counted: all labels are ignored or have no weight. This is just the prior.")
     if first and negligible and fitted.recipe.clip is None:
         warn(
             "The subnet carries almost no variance: the outputs barely depend on its weights, so "

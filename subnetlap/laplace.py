@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import checkpoint, tuning
-from .batches import Adapter
+from .batches import Adapter, Batch, with_decoder_inputs
 from .curvature.accumulate import STRUCTURES
 from .curvature.ranks import Ranks
 from .curvature.recipe import CURVATURES, Recipe
@@ -85,7 +85,7 @@ def fit(
         progress: show a bar always, never, or by default once a pass has taken two seconds.
         group: a `torch.distributed` process group whose ranks each hold a shard of the data.
     """
-    ranks = Ranks(group, model)
+    ranks, adapter = Ranks(group, model), with_decoder_inputs(model, adapter)
 
     def check() -> Request:
         parameter_shapes(model)
@@ -135,6 +135,7 @@ def load(
     """
     with torch.inference_mode(False), locked():
         fitted = checkpoint.read(path, model, likelihood)
+    adapter = with_decoder_inputs(model, adapter)
     return Laplace(
         fitted, Differentiator(model, fitted.subnet, engine, memory_limit), adapter, progress
     )
@@ -219,7 +220,7 @@ class Laplace:
         if (top_k and joint) or (link in _SAMPLED_LINKS and (top_k or joint)):
             raise SubnetlapError(f"Use only one of top_k, joint and the links {_SAMPLED_LINKS}.")
         with self._session(differentiable) as session:
-            groups = self._stream(x).inputs(session.sandbox.model, "Predict", differentiable)
+            groups = self._inputs(x, "Predict", differentiable)
             collector = Collector(session.dtype, session.sandbox.device, covariance)
             if link in _SAMPLED_LINKS:
                 sampler = self._sampler(session, samples or 100, seed, link == "sampled")
@@ -310,7 +311,7 @@ class Laplace:
         return replace(self, _fitted=fitted)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, without the model. A failed save leaves the old file whole."""
+        """Write one safetensors file, without the model. If that fails, the old file stays."""
         checkpoint.write(path, self._fitted)
 
     def __repr__(self) -> str:
@@ -351,6 +352,10 @@ class Laplace:
         limit = self._differentiator.memory_limit
         return Stream(data, limit, self._progress, self._adapter, stop_after)
 
+    def _inputs(self, x: Any, task: str, keep_graph: bool = False) -> Iterator[Batch]:
+        model, arity = self._differentiator.model, self._fitted.recipe.arity
+        return self._stream(x).inputs(model, task, keep_graph, arity)
+
     def _sampler(self, session: Session, n: int, seed: Seed, linearised: bool) -> Sampler:
         offsets = weight_offsets(self._fitted, check_count("n", n), seed, session.dtype)
         return Sampler(session, self._fitted, offsets, linearised)
@@ -358,7 +363,7 @@ class Laplace:
     def _draw(self, x: Any, n: int, linearised: bool, seed: Seed, targets: bool) -> Tensor:
         seed = resolve_seed(seed)
         with self._session() as session:
-            groups = self._stream(x).inputs(session.sandbox.model, "Sample")
+            groups = self._inputs(x, "Sample")
             collector = Collector(session.dtype, session.sandbox.device, False)
             target_seed = int(generator(seed + 1).integers(2**62)) if targets else None
             return self._sampler(session, n, seed, linearised).draw(groups, collector, target_seed)

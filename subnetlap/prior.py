@@ -37,8 +37,10 @@ class Prior:
 
 def check_values(name: str, value: Any) -> None:
     """Refuse what is wrong for any subnet, so that no selector runs in vain."""
-    for item in value.values() if isinstance(value, Mapping) else [value]:
+    for item in (list(value.values()) or [[]]) if isinstance(value, Mapping) else [value]:
         values = host_values(name, item).reshape(-1)
+        if not len(values):
+            raise SubnetlapError(f"{name} is empty; give one number, or one for each value.")
         positive = name != "prior_mean"
         good = values.isfinite() & (values > 0) if positive else values.isfinite()
         if not good.all():

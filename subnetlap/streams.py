@@ -16,7 +16,7 @@ from .batches import (
     join,
     labelled_batch,
     make_batch,
-    required_arguments,
+    positional_arguments,
     unlabelled_batch,
 )
 from .errors import SubnetlapError
@@ -59,14 +59,19 @@ class Stream:
             check_finite(group)
             yield group
 
-    def inputs(self, model: nn.Module, task: str, keep_graph: bool = False) -> Iterator[Batch]:
-        """Groups without targets, from one input or from an iterable of batches."""
-        arity = required_arguments(model)
-        batches = (
-            iter([make_batch(self.data)])
-            if _is_one_input(self.data, arity)
-            else (unlabelled_batch(item, n, arity) for n, item in self.items())
-        )
+    def inputs(
+        self, model: nn.Module, task: str, keep_graph: bool = False, arity: int = 0
+    ) -> Iterator[Batch]:
+        """Groups without targets, from one input or from an iterable of batches.
+
+        `arity` is the number of positional inputs that the fit saw, if it saw any.
+        """
+        least, most = positional_arguments(model)
+        arity = arity or least
+        if (single := _one_input(self.data, arity, most)) is not None:
+            batches = iter([make_batch(single)])
+        else:
+            batches = (unlabelled_batch(item, n, arity) for n, item in self.items())
         if not keep_graph:
             batches = (batch.map(Tensor.detach) for batch in batches)
         return self._groups(batches, task, False)
@@ -151,9 +156,22 @@ def regroup(batches: Iterable[Batch], memory_limit: int) -> Iterator[Batch]:
         yield join(held)
 
 
-def _is_one_input(data: Any, arity: int) -> bool:
-    if isinstance(data, Tensor | np.ndarray | Mapping | tuple):
-        return True
+def _one_input(data: Any, arity: int, most: float) -> Any:
+    """The input, if `data` is one and not an iterable of batches."""
+    if not isinstance(data, tuple | list):
+        return data if isinstance(data, Tensor | np.ndarray | Mapping) else None
+    arrays = all(isinstance(item, Tensor | np.ndarray) for item in data)
     # A DataLoader collates the tuple (x1, x2) into a list.
-    arrays = isinstance(data, list) and all(isinstance(item, Tensor | np.ndarray) for item in data)
-    return arrays and len(data) == arity
+    if (isinstance(data, tuple) and len(data) <= most) or (arrays and len(data) == arity):
+        return data
+    if (
+        arrays
+        and len(data) == 2
+        and (data[0].shape[1:] != data[1].shape[1:] or data[0].dtype != data[1].dtype)
+        and len(data[0]) == len(data[1])
+    ):
+        raise SubnetlapError(
+            "This looks like one batch [inputs, targets]. Pass its inputs alone, a tuple if the "
+            "model takes several, or a list of such batches."
+        )
+    return None

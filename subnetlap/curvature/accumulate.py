@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..batches import Batch, first_bad_row
+from ..batches import Batch, first_bad_row, repeats_inputs
 from ..devices import float64_device, send, to_float64
-from ..errors import SubnetlapError
+from ..errors import SubnetlapError, warn
 from ..jacobians.budget import Demand
 from ..jacobians.chunk import Chunk
 from ..jacobians.differentiator import Session
@@ -103,6 +103,14 @@ class Accumulator:
     def _read_group(self, session: Session, group: Batch, coming: int, offset: int) -> Tensor:
         """Adds the group's rows and counts, and returns its four sums in the order of `Totals`."""
         self.recipe, layout = self.recipe.settle(session.output_shape(group), group.targets)
+        if not self.totals.examples:
+            self.recipe = replace(self.recipe, arity=len(group.arguments()[0]))
+            if repeats_inputs(group):
+                warn(
+                    "The labels equal input_ids, and are not shifted here. For a causal language "
+                    "model give each position the token after it, or the evidence and any tuning "
+                    "on data will be off."
+                )
         recipe, family, before = self.recipe, self.recipe.family, self.totals
 
         def aim(f: Tensor, y: Tensor, place: slice) -> Directions:

@@ -93,7 +93,8 @@ class Ranks:
         all_totals = [totals for totals, _, _ in reports]
         local.totals = replace(sum(all_totals, Totals()), drawn=max(t.drawn for t in all_totals))
         axis = next((axis for _, axis, _ in reports if axis is not None), local.recipe.class_dim)
-        local.recipe = replace(local.recipe, class_dim=axis)
+        arity = max(self.gather(local.recipe.arity))
+        local.recipe = replace(local.recipe, class_dim=axis, arity=arity)
         counts = [count for _, _, count in reports if count is not None]
         too_many = local.may_switch and sum(counts) > local.curvature.size
         if len(counts) == len(reports) and not too_many and isinstance(local.curvature, Gram):

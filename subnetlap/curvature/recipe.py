@@ -28,6 +28,7 @@ class Recipe:
     mc_samples: int = 1
     seed: int = 0
     clip: float | None = None
+    arity: int = 0  # positional inputs in the data, which tells [x1, x2] from two batches later
 
     def settle(
         self, shape: tuple[int, ...], targets: Tensor | None = None

@@ -17,6 +17,7 @@ from .loop import loop_rows
 from .plan import Planner, failures_as_faults
 from .rows import Block, Dense, Rows
 from .sandbox import Handler, Sandbox
+from .survey import Survey
 
 # From a chunk's outputs and its place in the group, to its directions.
 Aim = Callable[[Tensor, slice], Directions]
@@ -47,6 +48,7 @@ class Schedule:
 
     sandbox: Sandbox
     planner: Planner
+    survey: Survey
     parts: list[Part]
     assigned: dict[str, list[Part]]
     budget: Budget
@@ -69,6 +71,8 @@ class Schedule:
         if not self.planner.accepts(recording):
             return None
         outputs = recording.outputs if self.differentiable else recording.outputs.detach()
+        if not self.planner.independence.holds(self.sandbox, batch, outputs, self.survey):
+            return None
         directions = aim(outputs.detach(), place)
 
         def compute(some: Directions) -> Rows:

@@ -17,12 +17,13 @@ from ..errors import SubnetlapError, check_count, warn
 from ..subnet import Part, Subnet, bind, parts_of
 from .budget import Demand, Footprint, divide, functional_bytes
 from .chunk import Aim, Chunk, Schedule
-from .guards import Reference, check_independence, pick_probe
+from .independence import pick_probe
 from .layerwise import Recording
 from .plan import Plan, Planner
+from .reference import Reference
 from .sandbox import Sandbox, sandboxed
 from .shortcuts import Shortcuts
-from .survey import Survey, survey
+from .survey import Survey, survey_one
 
 
 class Differentiator:
@@ -89,15 +90,15 @@ class Session:
     def survey(self, group: Batch) -> Survey:
         """What one example of this form needs and gives. Refuses models that mix examples."""
         owner, selected = self.owner, set(self._placed)
-        if group.form in owner.surveys and (self.planner.independent or len(group) == 1):
+        if group.form in owner.surveys and (self.planner.independence.probed or len(group) == 1):
             return owner.surveys[group.form]
         probe, distinct = pick_probe(group)
         probe = probe.to(self.sandbox.device)
-        found = survey(self.sandbox, probe[:1], selected)
-        if not self.planner.independent:
-            check_independence(self.sandbox, probe, found, selected)
+        found = survey_one(self.sandbox, probe, selected)
+        if not self.planner.independence.probed:
+            self.planner.independence.probe(self.sandbox, probe, found, selected)
             self.planner.forget_trials()
-            self.planner.independent = distinct
+            self.planner.independence.probed = distinct
         # Sequences of many lengths make many surveys, so keep only the outputs' shape.
         found.outputs, found.path = found.outputs.new_zeros(()).expand(found.outputs.shape), []
         owner.surveys[group.form] = found
@@ -150,6 +151,7 @@ class Session:
         return Schedule(
             sandbox,
             planner,
+            found,
             self.parts,
             assigned,
             budget,

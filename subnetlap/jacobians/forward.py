@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..batches import Batch
 from ..subnet import Part
 from .directions import Directions
-from .functional import run_with, selected_values
+from .functional import run_with, selected_values, traceable
 from .sandbox import Sandbox, quietly
 
 
@@ -48,7 +48,7 @@ def _as_in_reverse_mode(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Forward mode ignores two things that stop a gradient: no_grad, and a padding row."""
-    result = func(*args, **kwargs)
+    result = traceable(func, args, kwargs)
     if func is F.embedding and kwargs.get("padding_idx") is not None:
         padding = args[0] == kwargs["padding_idx"] % len(args[1])
         result = torch.where(padding.unsqueeze(-1), result.detach(), result)

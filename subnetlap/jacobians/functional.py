@@ -1,6 +1,7 @@
 """The `functional` engine: reverse mode in the selected entries alone, mapped over the examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,13 @@ def run_with(
         return sandbox.run(batch, handler)
 
 
+def traceable(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Setting `.data` on torch.func's tensors, as `module.to()` does, would crash the process."""
+    if getattr(func, "__name__", "") == "__set__":
+        raise RuntimeError("the model assigns to its weights, as module.to() in forward does")
+    return func(*args, **kwargs)
+
+
 def functional_rows(
     sandbox: Sandbox, batch: Batch, parts: Sequence[Part], directions: Directions, outputs: Tensor
 ) -> list[Tensor]:
@@ -46,13 +54,17 @@ def functional_rows(
         example = template.with_tensors([tensor.unsqueeze(0) for tensor in tensors])
 
         def model(*entries: Tensor) -> Tensor:
-            return run_with(sandbox, example, parts, entries).reshape(outputs.shape[1:])
+            return run_with(sandbox, example, parts, entries, traceable).reshape(outputs.shape[1:])
 
         backward = torch.func.vjp(model, *values)[1]
+        if len(cotangents) == 1:  # a vmap of length 1 inside another confuses some of torch's rules
+            return tuple(gradient.unsqueeze(0) for gradient in backward(cotangents[0]))
         return torch.vmap(backward, chunk_size=DIRECTIONS_AT_ONCE)(cotangents)
 
     with quietly(), sdpa_kernel(SDPBackend.MATH):
         rows = torch.vmap(one_example, in_dims=(0, 1))(
             batch.tensors, directions.cotangents(outputs)
         )
+    if [block.shape for block in rows] != [(len(batch), len(directions), p.count) for p in parts]:
+        raise RuntimeError("vmap returned rows of another shape")
     return [widen(block) for block in rows]

@@ -24,7 +24,7 @@ _ROUTING = (
 )
 _CUTTING = ("Select", "Slice", "Unbind", "Split", "Narrow", "Roll", "Flip")
 _HARMLESS = ("MaskedFill", "_Tap")
-_RESHAPING = (
+_PASSING = (
     "Select",
     "Slice",
     "Permute",
@@ -36,6 +36,8 @@ _RESHAPING = (
     "Unsqueeze",
     "ToCopy",
     "Clone",
+    "Clamp",
+    "Hardtanh",
     "_Tap",
 )
 
@@ -79,5 +81,5 @@ def read_graph(outputs: Tensor) -> Graph:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 stack.append(parent)
-    last = next((name for name in names if not name.startswith(_RESHAPING)), "")
+    last = next((name for name in names if not name.startswith(_PASSING)), "")
     return Graph(frozenset(leaves), hash(tuple(names)), routes, last)

@@ -82,11 +82,12 @@ class Recording:
                 terms[use.part.position].append((use, reading))
         return {position: _block(each) for position, each in terms.items()}
 
-    def check_attribution(self, direction: Directions) -> None:
+    def check_attribution(self, direction: Directions) -> bool:
         """Fault each tensor whose layer does not have example b in row b: the second guard.
 
         Scaling one example's direction must scale that row of every cotangent alike. The scales
-        are powers of two, which rounding leaves exact.
+        are powers of two, which rounding leaves exact. Returns whether that showed anything, which
+        it does not for a layer whose cotangents are zero.
         """
         examples, dtype = len(self.batch), self.outputs.dtype
         reach = 2 if dtype == torch.float16 else 12
@@ -96,14 +97,17 @@ class Recording:
         plain, found = self._cotangent_norms(direction), self._cotangent_norms(scaled)
         tolerance = 1e-3 if torch.finfo(dtype).bits > 16 else 0.1
         uses = [use for use in self.uses if id(use.slot) in plain]
-        wrong = []
+        findings = []
         for use in uses:
             wanted = plain[id(use.slot)].to(scales.device).nan_to_num(0, 0, 0)
             gap = (found[id(use.slot)].to(scales.device) / scales).nan_to_num(0, 0, 0) - wanted
-            wrong.append((gap.abs() > tolerance * (wanted + wanted.max() / 100)).any())
-        for use, bad in zip(uses, torch.stack(wrong).tolist() if wrong else [], strict=True):
-            if bad:
+            wrong = (gap.abs() > tolerance * (wanted + wanted.max() / 100)).any()
+            findings.append(torch.stack([wrong, (wanted > 0).sum() >= 2]))
+        verdicts = torch.stack(findings).tolist() if findings else []
+        for use, (wrong, _) in zip(uses, verdicts, strict=True):
+            if wrong:
                 self.faults[use.part.position] = "axis 0 of its layer's output is not the example"
+        return all(telling for _, telling in verdicts)
 
     def _cotangent_norms(self, direction: Directions) -> dict[int, Tensor]:
         norms = self._audit.norms = {}

@@ -10,11 +10,11 @@ import torch
 
 from ..errors import SubnetlapError, UnsupportedModelError, check_choice
 from ..subnet import Part
-from .directions import Directions
 from .forward import push
 from .functional import functional_rows
-from .guards import Reference, random_direction
+from .independence import Independence
 from .layerwise import Recording
+from .reference import Reference, random_direction
 from .rows import Dense
 from .sandbox import Handler, Sandbox
 
@@ -50,7 +50,7 @@ class Planner:
         self.parts, self.engine = parts, engine
         # By engine and position: why the engine would be wrong, or None if it passed its trial.
         self.verdicts: dict[str, dict[int, str | None]] = {name: {} for name in ENGINES}
-        self.independent = False  # whether two distinct examples have passed the third guard
+        self.independence = Independence()
         self.last_operation = ""  # the name of the graph's last node that computes anything
         self.takes_shortcuts: bool | None = None
         self.reached: set[int] = set()  # positions of the tensors that some output depended on
@@ -148,30 +148,28 @@ class Planner:
     def accepts(self, recording: Recording) -> bool:
         """The first two guards, on every batch. What fails them leaves the layer-wise engine."""
         batch, graph = recording.batch, recording.graph
-        unchecked = graph.routes or (batch.form, graph.signature) not in self._attributed
-        if len(batch) > 1 and recording.uses and unchecked:
-            checked = recording
-            if len(batch) > 4 and not graph.routes:  # two examples stand for all with their graph
-                small = Recording(
-                    recording.sandbox, batch[:2], recording.parts, execute=recording.execute
-                )
-                checked = small if small.graph.signature == graph.signature else recording
-            with failures_as_faults(checked.parts, checked.faults):
-                self._attribute(checked, random_direction(checked.outputs))
-            recording.faults |= checked.faults
+        key = batch.form, graph.signature
+        if len(batch) > 4 and recording.uses and not graph.routes and key not in self._attributed:
+            # If they pass, two examples stand for all that have their graph.
+            self._attribute(
+                Recording(recording.sandbox, batch[:2], recording.parts, execute=recording.execute)
+            )
+        if len(batch) > 1 and recording.uses and (graph.routes or key not in self._attributed):
+            self._attribute(recording)
         self.reject("layerwise", recording.faults)
         return not recording.faults
 
-    def _attribute(self, recording: Recording, direction: Directions) -> None:
-        recording.check_attribution(direction)
-        if not recording.faults:
-            self._attributed.add((recording.batch.form, recording.graph.signature))
+    def _attribute(self, recording: Recording) -> None:
+        with failures_as_faults(recording.parts, recording.faults):
+            telling = recording.check_attribution(random_direction(recording.outputs))
+            if telling and not recording.faults:
+                self._attributed.add((recording.batch.form, recording.graph.signature))
 
     def _try_recording(self, recording: Recording, reference: Reference) -> dict[int, str]:
         faults: dict[int, str] = {}
         with failures_as_faults(recording.parts, faults):
             if len(recording.batch) > 1:
-                self._attribute(recording, reference.direction)
+                self._attribute(recording)
             blocks = recording.blocks(reference.direction)
             for part in recording.parts:
                 if not reference.agrees(part, blocks.get(part.position)):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -27,7 +28,7 @@ class Sandbox:
     def __init__(self, model: nn.Module, stack: ExitStack) -> None:
         self.model = model
         self.modules = list(model.modules())
-        originals = list(model.parameters())
+        originals = self.originals = list(model.parameters())
         self.device = originals[0].device
         self._dtypes = {weight.dtype for weight in originals if weight.is_floating_point()}
         self._positions = {id(weight): position for position, weight in enumerate(originals)}
@@ -166,7 +167,15 @@ class _Interceptor(TorchFunctionMode):
         substitute = self.sandbox.substitute
         args = substitute(args)
         kwargs = {key: substitute(value) for key, value in kwargs.items()} if kwargs else {}
-        return self.handler(func, args, kwargs) if self.handler else func(*args, **kwargs)
+        result = self.handler(func, args, kwargs) if self.handler else func(*args, **kwargs)
+        if (
+            (func is F.batch_norm or func is F.instance_norm)
+            and len(result) == 1
+            and result.requires_grad
+        ):
+            # On a CPU, torch's backward misreads one example's cotangent if its strides are odd.
+            result.register_hook(lambda grad: grad.clone(memory_format=torch.contiguous_format))
+        return result
 
 
 def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:

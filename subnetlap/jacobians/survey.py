@@ -29,8 +29,9 @@ class Survey:
     largest_bytes: int = 0  # of the largest activation or convolution workspace
     weight_bytes: int = 0
     rounding: float = 0.0  # machine epsilon of the coarsest dtype on the way
-    branches: bool = False  # Python code reads values that come from the input
-    opaque_branches: bool = False  # TorchScript does, so which way it went is unknown
+    reads: bool = False  # Python code reads values that come from the input
+    branches: bool = False  # and they matter, so the model must see one example at a time
+    opaque_branches: bool = False  # TorchScript reads them, so which way it went is unknown
     path: list[Any] = field(default_factory=list)  # the operations run and the branches taken
 
 
@@ -49,6 +50,20 @@ def survey(sandbox: Sandbox, batch: Batch, selected: set[int]) -> Survey:
     return result
 
 
+def survey_one(sandbox: Sandbox, probe: Batch, selected: set[int]) -> Survey:
+    """The probe's first example, with the reason if the model takes only several at once."""
+    try:
+        return survey(sandbox, probe[:1], selected)
+    except (RuntimeError, IndexError) as error:
+        if len(probe) == 1 or isinstance(error, torch.OutOfMemoryError):
+            raise
+        sandbox.run(probe)
+        raise UnsupportedModelError(
+            f"The model runs on two examples but fails on one ({error}); look for a .squeeze() "
+            "without an axis, which takes the batch axis too."
+        ) from error
+
+
 def _survey_script(sandbox: Sandbox, batch: Batch, result: Survey) -> None:
     """TorchScript runs out of the watcher's sight, so ask its code and autograd."""
     scripts = [module for module in sandbox.modules if isinstance(module, torch.jit.ScriptModule)]
@@ -56,6 +71,7 @@ def _survey_script(sandbox: Sandbox, batch: Batch, result: Survey) -> None:
         str(getattr(module, "graph", "")) for module in scripts if hasattr(module, "forward")
     )
     result.opaque_branches = any(f"aten::{read}(" in code for read in ("Bool", "item", "Float"))
+    result.reads |= result.opaque_branches
     result.branches |= result.opaque_branches
     weights = {weight.untyped_storage().data_ptr() for weight in sandbox.constants}
 
@@ -76,7 +92,8 @@ class _Watcher:
         self.selected = {id(sandbox.constants[position]) for position in selected}
         self.survey = Survey()
         # By id: tensors that come from the input, and whether reading one would be a real branch.
-        # Checks of token ids and masks are not: they pick between paths with the same result.
+        # A yes-or-no check of a whole batch of token ids or masks is not taken for one: it mostly
+        # picks between paths with the same result. Spot checks catch the others.
         self.derived: dict[int, tuple[Tensor, bool]] = {}
         self.storages: set[int] = set()
 
@@ -93,12 +110,21 @@ class _Watcher:
         result = func(*args, **kwargs)
         if not marks or name == "__get__" and not isinstance(result, Tensor):
             return result
-        self.survey.path.append((name, result) if name == "__bool__" else name)
-        self.survey.branches |= name in _READS and any(marks)
-        decisive = (any(marks) or name in _ORDERINGS) and name not in _VALIDATIONS
+        whole_number = name in _READS and isinstance(result, int)
+        self.survey.path.append((name, result) if whole_number else name)
+        index = args[1] if name == "__getitem__" else None
+        indices = index if isinstance(index, tuple) else (index,)
+        bounds = [
+            end for each in indices if isinstance(each, slice) for end in (each.start, each.stop)
+        ]
+        if name in _READS or any(id(bound) in self.derived for bound in bounds):
+            self.survey.reads = True
+            self.survey.branches |= any(marks) or not isinstance(result, bool)
+        one_example = bool(indices) and isinstance(indices[0], int)
+        decisive = (any(marks) or name in _ORDERINGS or one_example) and name not in _VALIDATIONS
         for tensor in _tensors(args[:1] if name == "__setitem__" else result):
             self.mark(tensor, decisive)
-        self._count_hidden_work(func, name, tensors, result)
+        self._count_hidden_work(func, name, args, result)
         return result
 
     def mark(self, tensor: Tensor, decisive: bool = False) -> None:
@@ -112,21 +138,23 @@ class _Watcher:
                 self.survey.activation_bytes += storage.nbytes()
                 self.survey.largest_bytes = max(self.survey.largest_bytes, storage.nbytes())
 
-    def _count_hidden_work(self, func: Any, name: str, tensors: list[Tensor], result: Any) -> None:
+    def _count_hidden_work(self, func: Any, name: str, args: tuple[Any, ...], result: Any) -> None:
         """Memory that an operation uses inside, where its results do not show it."""
-        survey = self.survey
+        survey, tensors = self.survey, list(_tensors(args))
         if name.startswith("conv") and len(tensors) > 1 and isinstance(result, Tensor):
             if not (result.is_cpu and result.dtype == torch.float32):  # oneDNN unfolds nothing
                 unfolded = max(tensors[0].nbytes, result.nbytes) * math.prod(tensors[1].shape[2:])
                 survey.largest_bytes = max(survey.largest_bytes, unfolded // 2)
-        elif func is F.scaled_dot_product_attention:
+        elif func is F.scaled_dot_product_attention and len(tensors) > 1:
             query, key = tensors[:2]
             survey.activation_bytes += 2 * query.nbytes // query.shape[-1] * key.shape[-2]
         elif func is F.multi_head_attention_forward:
             query, key = tensors[:2]
-            survey.activation_bytes += 6 * query.nbytes + query.nbytes // 8 * len(key)
+            survey.activation_bytes += (
+                6 * query.nbytes + 2 * args[4] * len(key) * query.nbytes // args[3]
+            )
         elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-            survey.activation_bytes += 3 * len(tensors) * result[0].nbytes
+            survey.activation_bytes += 4 * len(tensors) * result[0].nbytes
 
     def _refuse_training_behaviour(
         self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]

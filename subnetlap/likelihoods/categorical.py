@@ -68,12 +68,19 @@ class Categorical(Family):
         targets = aligned(targets, layout.position_shape).reshape(len(targets), -1)
         labels = targets.long()
         ignored = labels == self.ignore_index
-        good = (labels == targets) & (ignored | ((labels >= 0) & (labels < classes)))
+        good = (labels == (targets if targets.is_floating_point() else labels)) & (
+            ignored | ((labels >= 0) & (labels < classes))
+        )
         rule = f"the model has {classes} classes, so labels are whole numbers in 0..{classes - 1}"
         refuse_bad_target(good, targets, batch, rule)
         return labels.masked_fill(ignored, -1)
 
     def _check_outputs(self, f: Tensor, last_operation: str) -> None:
+        if last_operation.startswith("Sigmoid"):
+            raise SubnetlapError(
+                "The model's outputs are already probabilities; remove the final sigmoid so that "
+                'it returns logits, and use "bernoulli" if several labels can hold at once.'
+            )
         # A few logits may sum to one by chance, so small batches need the graph's word as well.
         certain = f.shape[0] * f.shape[1] >= 4 or last_operation.startswith(
             ("Softmax", "Div", "Exp")

@@ -94,11 +94,11 @@ def choose_axis(shape: tuple[int, ...], fitting: list[int], given: int | None, w
     """`given` as a positive axis, or else the one axis of (batch, *shape) that fits the targets."""
     outputs = f"outputs shaped {('batch', *shape)}"
     if given is not None:
-        if not isinstance(given, int) or not 1 <= abs(given) <= len(shape):
+        if not isinstance(given, int | np.integer) or not 1 <= abs(given) <= len(shape):
             raise SubnetlapError(
                 f"class_dim={given!r} is not an axis after the batch in {outputs}."
             )
-        return given % (len(shape) + 1)
+        return int(given) % (len(shape) + 1)
     if len(shape) == 1:
         return 1
     if len(fitting) > 1:

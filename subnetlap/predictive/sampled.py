@@ -66,7 +66,12 @@ class Sampler:
             while start < len(group):
                 batch = group[start : start + step]
                 try:
-                    fields = read(*self._changes(batch, layout, by_forward_mode, width))
+                    batch = batch.to(session.sandbox.device)
+                    f = session.sandbox.run(batch)
+                    if not session.planner.independence.holds(session.sandbox, batch, f, survey):
+                        step = 1
+                        continue
+                    fields = read(f, layout, self._changes(batch, f, by_forward_mode, width))
                 except torch.OutOfMemoryError:
                     if len(batch) == width == 1:
                         raise
@@ -77,13 +82,11 @@ class Sampler:
         return collector.joined()
 
     def _changes(
-        self, batch: Batch, layout: Layout, by_forward_mode: bool, width: int
-    ) -> tuple[Tensor, Layout, Iterator[Tensor]]:
-        batch = batch.to(self.session.sandbox.device)
-        f = self.session.sandbox.run(batch)
+        self, batch: Batch, f: Tensor, by_forward_mode: bool, width: int
+    ) -> Iterator[Tensor]:
         if by_forward_mode:
-            return f, layout, self._pushed(batch, width)
-        return f, layout, self._by_rows(batch, f) if self.linearised else self._evaluated(batch, f)
+            return self._pushed(batch, width)
+        return self._by_rows(batch, f) if self.linearised else self._evaluated(batch, f)
 
     def _split(self, offsets: Tensor) -> list[Tensor]:
         offsets = offsets.to(self.session.sandbox.device)

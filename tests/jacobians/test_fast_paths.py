@@ -86,14 +86,15 @@ def test_columns_that_are_zero_for_most_examples_still_count():
 
 def test_a_plan_serves_later_calls_with_the_current_weights():
     model, x = wide_problem(padding=1)
-    model, x = model.double(), x[:5].double()
+    model, x = model.double(), x[:8].double()
     subnet = sl.select.LayerWise(60)(model)
     plan = sl.plan(model, subnet, x)
     with torch.no_grad():
         model.first[0].weight.mul_(1.5)
     J, _ = oracle.jacobian(model, x, subnet.indices)
+    oracle.assert_matches(sl.jacobian(model, subnet, x, plan)[0], J)
     with Calls() as calls:
-        oracle.assert_matches(sl.jacobian(model, subnet, x, plan)[0], J)
+        sl.jacobian(model, subnet, x, plan)
     assert calls.names.count("conv2d") == 2, "one forward pass, and no trials"
     kernel = sl.gramian(model, subnet.indices, x, engine=plan)
     oracle.assert_matches(kernel, torch.tensordot(J, J, dims=([-1], [-1])))

@@ -231,7 +231,8 @@ def test_a_copy_predicts_with_its_own_model(clone):
 def test_later_batches_take_one_forward_pass_each():
     model, calls = conv_net(), []
     backend = SubnetGGN(model, "classification", subnetwork_indices=shuffled_indices(model))
-    backend.full(inputs(), torch.randint(3, (7,)))
+    for _ in range(2):  # the guards run the first eight examples alone
+        backend.full(inputs(), torch.randint(3, (7,)))
     model.register_forward_hook(lambda *_: calls.append(1))
     backend.full(inputs(), torch.randint(3, (7,)))
     assert len(calls) == 1
