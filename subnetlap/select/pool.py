@@ -76,7 +76,7 @@ class Pool:
             if not home:
                 alike.append(home)
             home.append(entry)
-        kept = (entry for entries in alike if (entry := self._distinct(entries)) is not None)
+        kept = (each for each in map(self._distinct, alike) if each is not None)
         self._entries = sorted(kept, key=lambda entry: entry.keys[0])
 
     def _distinct(self, entries: list[_Entry]) -> _Entry | None:

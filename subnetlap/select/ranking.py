@@ -18,7 +18,7 @@ Scores = Callable[[], Iterable[np.ndarray]]
 
 
 def check_size(n: Any) -> None:
-    count = isinstance(n, numbers.Integral) and not isinstance(n, bool) and n >= 1
+    count = isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) >= 1
     if not count and not (isinstance(n, float | np.floating) and 0 < n <= 1):
         raise SubnetlapError(
             f"The subnet's size must be an int of at least 1, or a fraction in (0, 1]; got {n!r}."
@@ -30,7 +30,7 @@ def to_count(n: Any, total: int) -> int:
     check_size(n)
     if not isinstance(n, numbers.Integral):
         return max(1, math.floor(float(n) * total + 0.5))
-    if n > total:
+    if int(n) > total:
         raise SubnetlapError(
             f"{n} weights were asked for, but the model has {total}; take 1..{total}."
         )
@@ -65,7 +65,7 @@ def above(scores: Scores, threshold: Any, ties: int) -> np.ndarray:
     found, offset = [], 0
     for piece in scores():
         chosen = piece > threshold
-        tied = np.flatnonzero(piece == threshold)[:ties] if ties else []
+        tied = np.flatnonzero(piece == threshold)[:ties] if ties else np.empty(0, dtype=np.intp)
         chosen[tied] = True
         found.append(np.flatnonzero(chosen) + offset)
         ties, offset = ties - len(tied), offset + len(piece)

@@ -37,7 +37,7 @@ class RowSampler:
 
     def __init__(self, task: Task, subnet: Subnet, seed: int, memory_limit: int) -> None:
         self.task, self.seed = task, seed
-        self.differentiator = Differentiator(task.model, subnet, task.engine, memory_limit)
+        self.differentiator = Differentiator(task.model, subnet, task.engine, max(1, memory_limit))
 
     def curvature(self, budget: int) -> Generator[Rows, None, None]:
         """About `budget` rows at most, for the GGN with its noise and temperature."""
