@@ -19,7 +19,7 @@ class Full:
     def __init__(self, size: int, device: torch.device) -> None:
         self.require_room(size, device)
         self.size, self.device = size, device
-        height = max(200, size // 32)
+        height = max(100, size // 20)
         self._bounds = [(start, min(size, start + height)) for start in range(0, size, height)]
         length = sum((stop - start) * stop for start, stop in self._bounds)
         self.values = torch.zeros(length, dtype=torch.float64, device=device)
@@ -38,27 +38,31 @@ class Full:
             self._add(rows.select(slice(start, start + step)))
 
     def _add(self, rows: Rows) -> None:
-        matrix, done = rows.matrix64(), 0
-        if self._add_sparse(matrix.flatten(0, 1)):
+        wide = [
+            (part.columns, block)
+            for part, block in rows
+            if isinstance(block, Factored) and isinstance(part.columns, slice)
+            if part.shape[1] >= 32 and rows.directions > 2
+        ]
+        matrix, done = rows.matrix64(by_column=not wide), 0
+        if not wide and self._add_sparse(matrix.flatten(0, 1)):
             return
-        for part, block in rows:
-            wide = isinstance(block, Factored) and part.shape[1] >= 32 and rows.directions > 2
-            if wide and isinstance(block, Factored) and isinstance(part.columns, slice):
-                self._add_rows(done, part.columns.start, matrix.flatten(0, 1))
-                self._add_factored(part.columns.start, block.double(), matrix)
-                done = part.columns.stop
+        for columns, block in wide:
+            self._add_rows(done, columns.start, matrix.flatten(0, 1))
+            self._add_factored(columns.start, block.double(), matrix)
+            done = columns.stop
         self._add_rows(done, self.size, matrix.flatten(0, 1))
 
     def _add_sparse(self, matrix: Tensor) -> bool:
         """Leave out columns of zeros (dead units, absent tokens, padded taps) if most are such."""
         if not matrix.is_cpu or len(matrix) < 256:  # counting them would wait for a GPU
             return False
-        if 2 * int(matrix[:: len(matrix) // 16].any(dim=0).sum()) > self.size:
+        if 2 * int(matrix[:32].any(dim=0).sum()) > self.size:  # a cheap look at a few rows
             return False
         live = ((matrix.amax(dim=0) != 0) | (matrix.amin(dim=0) != 0)).nonzero()[:, 0]
         if 3 * len(live) > 2 * self.size:
             return False
-        matrix = torch.gather(matrix, 1, live.expand(len(matrix), -1))
+        matrix = matrix.T.index_select(0, live).T
         for start, stop, panel in self._panels():
             low, high = torch.searchsorted(live, live.new_tensor([start, stop])).tolist()
             product = matrix[:, low:high].T @ matrix[:, :high]

@@ -13,7 +13,7 @@ from .survey import Survey
 _USABLE_SHARE = 0.6
 # Small activations stay in a CPU's cache, but every chunk reads all the weights, so a large model
 # wants larger ones. Above the upper bound, the allocator maps fresh pages for each.
-_CPU_ACTIVATION_BYTES = (2**22, 2**24)
+_CPU_ACTIVATION_BYTES = (2**23, 2**24)
 # Below this, a backward pass on a CPU is mostly overhead, and batching directions pays.
 _CPU_OVERHEAD_BYTES = 2**19
 _MOST_AT_ONCE = 64

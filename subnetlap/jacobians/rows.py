@@ -92,11 +92,15 @@ class Rows:
         """(batch, K, S) in the blocks' own precision."""
         return assemble(self.parts, [block.dense().to(self.device) for block in self.blocks])
 
-    def matrix64(self) -> Tensor:
-        """(batch, K, S) in float64, which is exact for the product of two float32 factors."""
+    def matrix64(self, by_column: bool = False) -> Tensor:
+        """(batch, K, S) in float64, which is exact for the product of two float32 factors.
+
+        `by_column` puts the S axis outermost in memory, which suits RᵀR.
+        """
         size = sum(part.count for part in self.parts)
         shape, device = (self.examples, self.directions, size), float64_device(self.device)
-        matrix = torch.empty(shape, dtype=torch.float64, device=device)
+        order = (2, 0, 1) if by_column else (0, 1, 2)
+        matrix = torch.empty_permuted(shape, order, dtype=torch.float64, device=device)
         for part, block in self:
             values = (block.double() if isinstance(block, Factored) else block).dense().to(device)
             matrix[..., part.columns] = (

@@ -17,9 +17,9 @@ def cholesky(make: Callable[[], Tensor], ridge: Tensor | float) -> Tensor:
     matrix.diagonal().add_(ridge)
     diagonal = matrix.diagonal().clone()
     status = matrix.new_empty((), dtype=torch.int32)
-    torch.linalg.cholesky_ex(matrix, out=(matrix, status))
+    torch.linalg.cholesky_ex(matrix, upper=True, out=(matrix, status))
     if bool((status == 0) & (matrix.diagonal().square() > _SMALLEST_PIVOT * diagonal).all()):
-        return matrix
+        return matrix.T  # row-major, with which solves are quicker
     del matrix
     return _from_root(make(), ridge)
 

@@ -26,7 +26,7 @@ def _product(call: Call, inputs: Tensor, transposed: bool) -> Reducer:
         gathered = take(a, features)
 
         def gather_first(cotangent: Tensor) -> Tensor:
-            return sum_positions(take(call.per_example(cotangent, 1), units) * gathered)
+            return sum_positions(take(call.per_example(cotangent, 1), units).mul_(gathered))
 
         return Reducer(gather_first, gathered.numel(), 2 * gathered.numel())
 
