@@ -26,8 +26,9 @@ from .select.task import Task
 from .streams import Stream, empty_data_error
 from .subnet import Subnet, parts_of, weight_count
 
-# The outputs' variance under a unit prior, in logits or relative to small real outputs.
-_NEGLIGIBLE_VARIANCE = 1e-5
+# The outputs' variance under a unit prior, in logits or relative to small real outputs. On trained
+# nets, subnets of dead weights measured 1.4e-3 or less, and ten random weights 0.14 or more.
+_NEGLIGIBLE_VARIANCE = 2e-3
 
 
 @dataclass(frozen=True, eq=False)

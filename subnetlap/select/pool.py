@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from ..batches import Batch, join
 from ..devices import CPU
@@ -90,9 +91,17 @@ class Pool:
 
 
 def _keys(batch: Batch) -> np.ndarray:
-    keys = np.zeros(len(batch), dtype=np.uint64)
-    for tensor in batch.tensors:
-        for sums in block_sums(tensor.detach().reshape(len(batch), -1)):
+    """The inputs set the order. The lowest bits keep apart equal inputs with other targets."""
+    keys, low = _hash(batch.tensors, len(batch)), np.uint64(2**16 - 1)
+    if batch.targets is None:
+        return keys
+    return (keys & ~low) | (_hash([batch.targets.to(CPU).double()], len(batch)) & low)
+
+
+def _hash(tensors: list[Tensor], examples: int) -> np.ndarray:
+    keys = np.zeros(examples, dtype=np.uint64)
+    for tensor in tensors:
+        for sums in block_sums(tensor.detach().reshape(examples, -1)):
             # Sums are linear in the bits, so scramble them (the finaliser of SplitMix64).
             keys = keys + sums.to(CPU).numpy().view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
             for shift, multiplier in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def to_count(n: Any, total: int) -> int:
     """A fraction rounds to the nearest count, halves up, and to at least one."""
     check_size(n)
     if not isinstance(n, numbers.Integral):
-        return max(1, math.floor(float(n) * total + 0.5))
+        return max(1, math.floor(Fraction(str(n)) * total + Fraction(1, 2)))
     if int(n) > total:
         raise SubnetlapError(
             f"{n} weights were asked for, but the model has {total}; take 1..{total}."

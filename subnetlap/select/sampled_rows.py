@@ -30,6 +30,7 @@ from .task import Task
 # Scoring costs P multiplications or more for each row. These bound the rows for large and small P.
 _SCORING_WORK = 4e9
 _SCORING_ROWS = (256, 8192)
+_MOST_DRAWS = 32  # for one example; with few large images, each is a costly pass
 
 
 class RowSampler:
@@ -62,7 +63,8 @@ class RowSampler:
             for group, weights in pool.sample(examples):
                 recipe, layout = base.settle(session.output_shape(group))
                 if recipe.demand(layout).directions > recipe.mc_samples:
-                    recipe = replace(recipe, kind="mc")
+                    draws = min(recipe.mc_samples, _MOST_DRAWS)
+                    recipe = replace(recipe, kind="mc", mc_samples=draws)
                 weights = weights * (task.curvature_scale if curvature else 1 / pool.population)
                 yield from _group_rows(session, group, weights, recipe, layout, drawn, curvature)
                 bar.update(len(group))

@@ -13,6 +13,7 @@ import subnetlap as sl
 from subnetlap.select import Greedy, LargestGradient, LargestVariance, Swag
 from tests import oracle
 from tests.state import unchanged
+from tests.zoo import seeded
 
 QuickSwag = partial(Swag, snapshots=3, steps_between=2)
 SELECTORS = [Greedy, LargestGradient, LargestVariance, QuickSwag]
@@ -237,3 +238,12 @@ def test_greedy_under_a_small_memory_limit_still_beats_magnitude(memory_limit):
 def test_greedy_for_all_weights_takes_all():
     model, x, y = problem()
     assert Greedy(1.0)(model, batches(x, y), "classification").indices.tolist() == list(range(51))
+
+
+def test_equal_inputs_with_other_labels_count_in_any_order():
+    with seeded(0):
+        model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)), torch.randn(9, 3)
+    labelled, ignored = (x, torch.arange(9) % 3), (x, torch.full((9,), -100))
+    wanted = sl.select.LargestVariance(8)(model, [labelled], "classification")
+    for data in [labelled, ignored], [ignored, labelled]:
+        assert sl.select.LargestVariance(8)(model, data, "classification") == wanted

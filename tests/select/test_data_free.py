@@ -219,3 +219,7 @@ def test_a_nan_weight_is_not_ranked(selector):
 def test_a_threshold_that_nothing_reaches_names_the_largest_magnitude():
     with pytest.raises(sl.SubnetlapError, match=r"threshold=9.*3\.5"):
         LargestMagnitude(threshold=9)(holding([[1, -3.5]]))
+
+
+def test_a_half_rounds_up_though_its_float_lies_below():
+    assert len(sl.select.Random(0.285)(nn.Linear(9, 10))) == 29
