@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from . import checkpoint, tuning
-from .batches import Adapter, Batch, with_decoder_inputs
+from .batches import Adapter, Batch
+from .calling import with_decoder_inputs
 from .curvature.accumulate import STRUCTURES
 from .curvature.ranks import Ranks
 from .curvature.recipe import CURVATURES, Recipe

@@ -16,9 +16,9 @@ from .batches import (
     join,
     labelled_batch,
     make_batch,
-    positional_arguments,
     unlabelled_batch,
 )
+from .calling import positional_arguments
 from .errors import SubnetlapError
 
 _GROUP_EXAMPLES = 1024

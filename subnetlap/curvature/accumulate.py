@@ -6,7 +6,8 @@ from dataclasses import astuple, dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..batches import Batch, first_bad_row, repeats_inputs
+from ..batches import Batch, first_bad_row
+from ..calling import repeats_inputs
 from ..devices import float64_device, send, to_float64
 from ..errors import SubnetlapError, warn
 from ..jacobians.budget import Demand

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..batches import Batch, required_arguments, unlabelled_batch
+from ..batches import Batch, unlabelled_batch
+from ..calling import positional_arguments
 from ..curvature.recipe import Recipe
 from ..devices import DEFAULT_MEMORY_LIMIT
 from ..errors import SubnetlapError, check_positive
@@ -84,6 +85,6 @@ def first_batch(model: nn.Module, data: Any) -> Batch | None:
     if stream is None or isinstance(stream.data, Iterator):
         return None
     for number, item in stream.items():
-        if len(batch := unlabelled_batch(item, number, required_arguments(model))):
+        if len(batch := unlabelled_batch(item, number, positional_arguments(model)[0])):
             return batch
     return None
