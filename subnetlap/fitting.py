@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .curvature.accumulate import Accumulator, Totals, empty_curvature
+from .curvature.accumulate import Accumulator, Totals, choose_storage
 from .curvature.gram import Curvature
 from .curvature.ranks import Ranks
 from .curvature.recipe import Recipe
@@ -53,12 +53,12 @@ def run_fit(request: Request, ranks: Ranks) -> tuple[Fitted, Differentiator]:
     model, stream, recipe = request.model, request.stream, request.recipe
     device = float64_device(ranks.device)
 
-    def curvature_for(size: int) -> Curvature:
-        return empty_curvature(request.structure, size, device, stream.expected_examples())
+    def storage_for(size: int) -> type[Curvature]:
+        return choose_storage(request.structure, size, device, stream.expected_examples())
 
     def inspect() -> Fingerprint:
         if (size := size_before_data(request.subnet, model)) is not None:
-            curvature_for(size)
+            storage_for(size)
         with locked():
             check_finite_weights(model)
             return Fingerprint.of(model)
@@ -87,7 +87,7 @@ def run_fit(request: Request, ranks: Ranks) -> tuple[Fitted, Differentiator]:
             theta=subnet.split(model)[0].to(CPU).double(),
             fingerprint=fingerprint,
             recipe=recipe,
-            curvature=curvature_for(len(subnet)),
+            curvature=storage_for(len(subnet))(len(subnet), device),
             may_switch=request.structure == "auto",
             totals=Totals(),
             prior=prior.scaled(_prior_factor(request, subnet)),

@@ -18,7 +18,7 @@ from .jacobians.plan import Plan
 from .likelihoods.resolve import resolve, with_noise
 from .randomness import Seed, generator, normal
 from .select.ranking import apportion, to_count
-from .streams import empty_data_error
+from .streams import nonempty
 from .subnet import Subnet, assemble, bind, parts_of
 
 __all__ = ["clip", "compress", "noisy_sum", "per_example", "top_k_mask"]
@@ -42,9 +42,7 @@ def per_example(
     """
     subnet = Subnet.whole(model) if subnet is None else bind(subnet, model)
     family, noise = with_noise(resolve(likelihood), noise_std)
-    batch = labelled_batch((x, y), 0).map(Tensor.detach)
-    if not len(batch):
-        raise empty_data_error()
+    batch = nonempty(labelled_batch((x, y), 0).map(Tensor.detach))
     check_finite(batch)
     differentiator = Differentiator.of(model, subnet, engine, memory_limit)
     with differentiator.open() as session:

@@ -20,7 +20,7 @@ from .errors import StalePosteriorError, SubnetlapError, check_choice, check_cou
 from .fingerprint import Fingerprint
 from .fitting import Request, extend, run_fit
 from .jacobians.differentiator import Differentiator, Session
-from .jacobians.plan import ENGINES, Plan
+from .jacobians.plan import Plan, check_engine
 from .likelihoods.gaussian import Gaussian
 from .likelihoods.resolve import NAMES, noise_factor, resolve, with_noise
 from .lock import locked
@@ -92,7 +92,7 @@ def fit(
         parameter_shapes(model)
         check_choice("structure", structure, STRUCTURES)
         check_choice("curvature", curvature, CURVATURES)
-        check_choice("engine", engine, ("auto", *ENGINES))
+        check_engine(engine)
         check_values("prior_precision", prior_precision)
         check_values("prior_mean", prior_mean)
         family, noise = with_noise(resolve(likelihood), noise_std)

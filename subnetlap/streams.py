@@ -27,7 +27,7 @@ _PROGRESS_DELAY_SECONDS = 2
 
 
 class Stream:
-    """The user's data with all that is needed to read it. Iterating gives groups of examples."""
+    """The user's data with all that is needed to read it as groups of examples."""
 
     def __init__(
         self,
@@ -124,6 +124,12 @@ def progress_bar(task: str, examples: int | None, progress: bool | None) -> "tqd
         delay=delay,
         leave=bool(progress),
     )
+
+
+def nonempty(batch: Batch) -> Batch:
+    if not len(batch):
+        raise empty_data_error()
+    return batch
 
 
 def empty_data_error() -> SubnetlapError:

@@ -44,17 +44,16 @@ class Totals:
         return Totals(*sums)
 
 
-def empty_curvature(
+def choose_storage(
     structure: str, size: int, device: torch.device, examples: int | None
-) -> Curvature:
+) -> type[Curvature]:
     """Refuses what cannot fit, as far as that is known before any data is read."""
-    if structure in ("full", "diag"):
-        return (Full if structure == "full" else Diag)(size, device)
-    gram = Gram(size, device)
-    if structure == "auto" and (examples or 0) > size:
-        return Full(size, device)
-    gram.require_room(examples or 0, 0)
-    return gram
+    if structure == "gram" or (structure == "auto" and (examples or 0) <= size):
+        Gram(size, device).require_room(examples or 0, 0)
+        return Gram
+    storage = Diag if structure == "diag" else Full
+    storage.require_room(size, device)
+    return storage
 
 
 def labelled_chunks(

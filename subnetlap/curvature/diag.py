@@ -12,16 +12,18 @@ class Diag:
     name = "diag"
 
     def __init__(self, size: int, device: torch.device) -> None:
-        what = f"A diagonal posterior over {size:,} weights"
-        require_memory(24 * size, device, what, "Use a smaller subnet.")
+        self.require_room(size, device)
         self.size, self.device = size, device
         self.values = torch.zeros(size, dtype=torch.float64, device=device)
 
+    @staticmethod
+    def require_room(size: int, device: torch.device) -> None:
+        what = f"A diagonal posterior over {size:,} weights"
+        require_memory(24 * size, device, what, "Use a smaller subnet.")
+
     def add(self, rows: Rows) -> None:
         for part, block in rows:
-            columns = (
-                part.columns if isinstance(part.columns, slice) else part.columns.to(self.device)
-            )
+            columns = part.to(self.device).columns
             self.values[columns] += column_squares(block).to(self.device)
 
     def dense(self) -> Tensor:

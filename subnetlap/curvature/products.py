@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..devices import float64_device
-from ..jacobians.rows import Block, Dense, Factored, Rows
+from ..jacobians.rows import Block, Dense, Factored, Rows, settle
 from ..subnet import Part, assemble
 
 # A diagonal matrix between the rows: for each part one number, or (count,).
@@ -20,7 +20,7 @@ def weights_by_part(parts: Sequence[Part], weights: Tensor, device: torch.device
     """From () or (S,) on the CPU."""
     if weights.ndim == 0:
         return [float(weights)] * len(parts)
-    own = (weights[p.columns if isinstance(p.columns, slice) else p.columns.cpu()] for p in parts)
+    own = (weights[part.to(weights.device).columns] for part in parts)
     return [float(w[0]) if bool((w == w[0]).all()) else w.to(device) for w in own]
 
 
@@ -53,8 +53,8 @@ def kernel(
             shape = (first.examples, first.directions, second.examples, second.directions)
             total.view(shape).addcmul_(deltas.view(shape), inputs[:, None, :, None])
             continue
-        a = _settled(a)
-        b = a if symmetric else _settled(b)
+        a = settle(a)
+        b = a if symmetric else settle(b)
         for columns in _slabs(first.parts[index].count, width):
             left = _slab(a, columns, device, dtype)
             right = left if symmetric else _slab(b, columns, device, dtype)
@@ -101,7 +101,7 @@ def self_product(rows: Rows, group: int, weights: Weights | None = None) -> Tens
             scale = scale.repeat_interleave(rows.directions // group, dim=0).unsqueeze(1)
             total = total + grouped_product(exact.cotangents.flatten(0, 1), group, scale)
             continue
-        block = _settled(block)
+        block = settle(block)
         for columns in _slabs(part.count, max(_PANEL, _SLAB_ELEMENTS // len(rows))):
             slab = _slab(block, columns, device, torch.float64)
             own = weight[columns] if isinstance(weight, Tensor) else weight
@@ -134,7 +134,7 @@ def times(rows: Rows, vectors: Tensor) -> Tensor:
             responses = own.unflatten(1, part.shape) @ exact.inputs.T
             total += torch.einsum("nob,bko->nbk", responses, exact.cotangents).flatten(1)
             continue
-        block = _settled(block)
+        block = settle(block)
         for columns in _slabs(part.count, max(_PANEL, _SLAB_ELEMENTS // len(rows))):
             total.addmm_(own[:, columns], _slab(block, columns, total.device, total.dtype).T)
     return total
@@ -150,7 +150,7 @@ def combinations(coefficients: Tensor, rows: Rows) -> Tensor:
             deltas = torch.einsum("nbk,bko->nob", split, exact.cotangents)
             pieces.append((deltas @ exact.inputs).flatten(1))
             continue
-        block, like = _settled(block), coefficients
+        block, like = settle(block), coefficients
         slabs = _slabs(part.count, max(_PANEL, _SLAB_ELEMENTS // len(rows)))
         products = [coefficients @ _slab(block, each, like.device, like.dtype) for each in slabs]
         pieces.append(torch.cat(products, dim=1))
@@ -162,10 +162,6 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, lower_only: bool) -
     for start in range(0, len(left), step):
         stop = start + step if lower_only else len(right)
         total[start : start + step, :stop].addmm_(left[start : start + step], right[:stop].T)
-
-
-def _settled(block: Block) -> Dense | Factored:
-    return block if isinstance(block, Dense | Factored) else Dense(block.dense())
 
 
 def _slabs(count: int, width: int) -> Iterator[slice]:

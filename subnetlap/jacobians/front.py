@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..batches import Batch, make_batch
 from ..devices import DEFAULT_MEMORY_LIMIT, require_memory
 from ..likelihoods.layout import Layout
-from ..streams import empty_data_error
+from ..streams import nonempty
 from .budget import Demand
 from .differentiator import Differentiator, Session
 from .directions import Directions
@@ -52,10 +52,7 @@ def plan(
 
 
 def one_batch(x: Any) -> Batch:
-    batch = make_batch(x).map(Tensor.detach)
-    if not len(batch):
-        raise empty_data_error()
-    return batch
+    return nonempty(make_batch(x).map(Tensor.detach))
 
 
 def jacobian_in(session: Session, batch: Batch) -> tuple[Tensor, Tensor]:

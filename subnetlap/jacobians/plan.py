@@ -42,11 +42,15 @@ class Plan:
         return "\n".join(["Plan: tensor, engine, reason", *lines])
 
 
+def check_engine(engine: str) -> None:
+    check_choice("engine", engine, ("auto", *ENGINES))
+
+
 class Planner:
     """Tries each engine on a tensor when it is first considered, and remembers the verdict."""
 
     def __init__(self, parts: Sequence[Part], engine: str) -> None:
-        check_choice("engine", engine, ("auto", *ENGINES))
+        check_engine(engine)
         self.parts, self.engine = parts, engine
         # By engine and position: why the engine would be wrong, or None if it passed its trial.
         self.verdicts: dict[str, dict[int, str | None]] = {name: {} for name in ENGINES}

@@ -74,9 +74,7 @@ class Rows:
 
     def settled(self) -> "Rows":
         """With no deferred blocks: worth keeping, or reading twice."""
-        return self.with_blocks(
-            [Dense(b.dense()) if isinstance(b, Deferred) else b for b in self.blocks]
-        )
+        return self.with_blocks([settle(block) for block in self.blocks])
 
     def select(self, examples: slice | Tensor) -> "Rows":
         count = len(range(self.examples)[examples] if isinstance(examples, slice) else examples)
@@ -117,6 +115,10 @@ class Rows:
                 torch.mul(block.cotangents.unsqueeze(3), block.inputs[:, None, None], out=target)
             else:
                 out[..., part.columns] = block.dense().to(out)
+
+
+def settle(block: Block) -> Dense | Factored:
+    return Dense(block.dense()) if isinstance(block, Deferred) else block
 
 
 def _map(block: Block, function: Callable[[Tensor], Tensor]) -> Block:

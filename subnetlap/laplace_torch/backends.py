@@ -18,12 +18,12 @@ from ..batches import Batch, first_bad_row
 from ..curvature.diag import Diag
 from ..curvature.full import Full
 from ..devices import CPU, DEFAULT_MEMORY_LIMIT, float64_device, to_float64
-from ..errors import SubnetlapError, check_choice, check_count
+from ..errors import SubnetlapError, check_count
 from ..jacobians.budget import Demand
 from ..jacobians.differentiator import Chunk, Differentiator, Session
 from ..jacobians.directions import Directions
 from ..jacobians.front import jacobian_in
-from ..jacobians.plan import ENGINES, Plan
+from ..jacobians.plan import Plan, check_engine
 from ..likelihoods.layout import Layout
 from .conventions import batch_of, keeping_class_of, subnet_of
 
@@ -49,7 +49,7 @@ class _Backend(CurvatureInterface):
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
         **kwargs: Any,
     ) -> None:
-        check_choice("engine", engine, ("auto", *ENGINES))
+        check_engine(engine)
         self._engine, self._memory_limit = engine, check_count("memory_limit", memory_limit)
         super().__init__(*args, **kwargs)
 

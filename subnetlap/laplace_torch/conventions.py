@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..batches import Batch, make_batch
 from ..devices import CPU
 from ..errors import SubnetlapError
-from ..streams import empty_data_error
+from ..streams import nonempty
 from ..subnet import Subnet, of_tensors, parts_of
 
 
@@ -51,10 +51,7 @@ def indices_of(model: nn.Module, subnet: Subnet) -> Tensor:
 
 def batch_of(x: Any, y: Tensor | None = None) -> Batch:
     """A tuple is the positional arguments. Anything else, a mapping too, is the one argument."""
-    batch = make_batch(x if isinstance(x, tuple) else (x,), y)
-    if not len(batch):
-        raise empty_data_error()
-    return batch
+    return nonempty(make_batch(x if isinstance(x, tuple) else (x,), y))
 
 
 @contextmanager
