@@ -37,7 +37,7 @@ class Plan:
     _findings: Any = field(default=None, repr=False, compare=False)
 
     def __repr__(self) -> str:
-        width = max(map(len, self.engines))
+        width = max(map(len, self.engines), default=0)
         lines = [f"  {n:<{width}}  {e:<10}  {self.reasons[n]}" for n, e in self.engines.items()]
         return "\n".join(["Plan: tensor, engine, reason", *lines])
 

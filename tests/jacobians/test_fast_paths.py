@@ -129,3 +129,9 @@ def test_time_first_rows_are_caught_when_the_sequences_grow():
     laplace = sl.fit(model, data, "regression", sl.Subnet.whole(model), structure="full")
     parts = [oracle.ggn(*oracle.jacobian(model, x, torch.arange(8)), "regression") for x in inputs]
     oracle.assert_matches(laplace.precision(), sum(parts) + torch.eye(8))
+
+
+def test_a_loaded_posterior_prints_its_empty_plan(tmp_path):
+    model, x = nn.Linear(3, 2), torch.ones(4, 3).cumsum(0)
+    sl.fit(model, [(x, x[:, :2])], "regression", [0, 1]).save(tmp_path / "posterior")
+    assert repr(sl.load(tmp_path / "posterior", model).plan) == "Plan: tensor, engine, reason"
