@@ -21,7 +21,7 @@ from .jacobians.gramian import gramian
 from .jacobians.planning.plan import Plan
 from .laplace import Laplace
 from .model.answer_tokens import AnswerTokens
-from .predictive.prediction import Prediction
+from .prediction.result import Prediction
 from .subnet import Subnet
 
 if TYPE_CHECKING:

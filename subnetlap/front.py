@@ -13,9 +13,8 @@ from .errors import (
     check_count,
     check_positive,
 )
-from .inference import checkpoint
-from .inference.fitting import FitArguments, differentiator_for, run_fit
-from .inference.known_noise import with_noise
+from .fitting.known_noise import with_noise
+from .fitting.steps import FitArguments, differentiator_for, run_fit
 from .jacobians.planning.plan import check_engine
 from .laplace import Laplace
 from .likelihoods.registry import LikelihoodLike, resolve
@@ -25,6 +24,7 @@ from .model.roles import InputRoles
 from .posterior.curvature import CURVATURES, CurvatureSpec
 from .posterior.prior import check_prior_values
 from .select.adapters import SubnetLike, as_selector
+from .storage import checkpoint
 from .structures.registry import STRUCTURES
 from .subnet import parameter_shapes
 from .support.lock import locked

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from .calibration import check_tolerance
+from .calibration.routing import calibrate, evaluate
 from .data.batches import Batch
 from .data.streams import Stream
 from .errors import (
@@ -20,33 +22,33 @@ from .errors import (
     check_positive,
     warn,
 )
-from .inference import checkpoint, tuning, tuning_separately
-from .inference.calibration import check_tolerance
-from .inference.description import describe
-from .inference.evaluation import Report
-from .inference.relocation import relocated
-from .inference.routing import calibrate, evaluate
-from .inference.staleness import require_fresh
-from .inference.updating import update
+from .evaluation import Report
+from .fitted.description import describe
+from .fitted.staleness import require_fresh
+from .fitting.updating import update
 from .jacobians.differentiator import Differentiator, Session
 from .jacobians.planning.plan import Plan
 from .likelihoods.links import Link
 from .posterior.state import FitState
-from .predictive.calibration import Calibration
-from .predictive.collect import Collector
-from .predictive.linearised import Linearised
-from .predictive.offsets import Offsets
-from .predictive.prediction import Prediction
-from .predictive.sampled import Sampler
-from .predictive.vocabulary.collecting import collecting
-from .predictive.vocabulary.generated import predict_generated
+from .prediction.calibration import Calibration
+from .prediction.collect import Collector
+from .prediction.drawn.collecting import collecting
+from .prediction.exact import Linearised
+from .prediction.generated import predict_generated
+from .prediction.offsets import Offsets
+from .prediction.result import Prediction
+from .prediction.sampled import Sampler
 from .serving import to_module
+from .storage import checkpoint
+from .storage.relocation import relocated
 from .subnet import Subnet, parts_of
 from .support.devices import CPU, at_least_float32
 from .support.lock import locked
 from .support.modes import own_modes
 from .support.randomness import Seed, generator, resolve_seed
 from .support.ranks import Ranks
+from .tuning import common as tuning
+from .tuning import separately as tuning_separately
 from .types import Data, FilePath, Inputs, Numbers, PriorValues
 
 if TYPE_CHECKING:

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from .errors import SubnetlapError, check_count
-from .predictive.class_outcomes import Outcomes
-from .predictive.prediction import Prediction
-from .predictive.real_outcomes import real_targets
+from .evaluation.class_outcomes import Outcomes
+from .evaluation.real_outcomes import real_targets
+from .prediction.result import Prediction
 from .support.numbers import as_values
 from .types import Array, Numbers, Targets
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .errors import SubnetlapError, check_count
-from .predictive.class_outcomes import Outcomes
-from .predictive.prediction import Prediction
-from .predictive.real_outcomes import gaussian_mean
+from .evaluation.class_outcomes import Outcomes
+from .evaluation.real_outcomes import gaussian_mean
+from .prediction.result import Prediction
 from .subnet import Subnet
 from .support.numbers import as_values
 from .types import Array, Numbers, Targets

@@ -13,7 +13,7 @@ from torch import nn
 
 import subnetlap as sl
 from subnetlap.model import fingerprint, inventory
-from subnetlap.support import glance
+from subnetlap.support import fast_hash as glance
 from subnetlap.support.checksums import sums_of_blocks
 from tests import oracle
 from tests.problem import convolutional, dense, normal

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from ..calibration.routing import calibrate
 from ..data.batches import Batch
 from ..data.replay import Replay, ReplayedStream, replaying
-from ..inference.fitting import differentiator_for
-from ..inference.routing import calibrate
-from ..inference.views import ViewCalibrations, view_states
+from ..fitting.steps import differentiator_for
 from ..laplace import Laplace
-from ..predictive.calibration import Calibration
-from ..predictive.offsets import Offsets
+from ..prediction.calibration import Calibration
+from ..prediction.offsets import Offsets
+from ..prediction.views import ViewCalibrations, view_states
 from ..support.randomness import Seed
 from ..types import Data, Inputs
 

@@ -8,12 +8,11 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from ..calibration import check_tolerance
 from ..data.batches import Batch
 from ..data.labelling import with_part
 from ..data.replay import Replay
 from ..errors import warn
-from ..inference import head_noise, tuning, tuning_separately
-from ..inference.calibration import check_tolerance
 from ..laplace import Laplace
 from ..likelihoods.heads import Heads
 from ..model.heads import HeadForm
@@ -23,6 +22,9 @@ from ..serving.heads import HeadsPredictor
 from ..support.devices import CPU
 from ..support.modes import own_modes
 from ..support.randomness import Seed, resolve_seed
+from ..tuning import common as tuning
+from ..tuning import head_noise
+from ..tuning import separately as tuning_separately
 from ..types import Data, Inputs
 from .base import CompositeLaplace, ViewLaplace
 

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..calibration import check_tolerance
 from ..data.batches import Batch
 from ..errors import SubnetlapError
-from ..inference.calibration import check_tolerance
-from ..inference.evaluation import Report
+from ..evaluation import Report
 from ..laplace import Laplace
 from ..model.pairs import paired, sides_of, singles
-from ..predictive.prediction import Prediction
+from ..prediction.result import Prediction
 from ..support.modes import own_modes
 from ..support.randomness import Seed
 from ..types import Data, Inputs

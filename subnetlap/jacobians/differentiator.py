@@ -24,13 +24,13 @@ from ..types import Engine, Indices
 from .changes import by_forward_mode, by_rows
 from .chunk import Chunk, DirectionChooser, GuardedPass, run_guarded
 from .directions import Directions
-from .planning.budget import RowRequest
 from .planning.knowledge import ModelKnowledge
 from .planning.lone import LonePass
 from .planning.plan import Plan
 from .planning.planner import GroupPlan, Planner
 from .planning.profile import ForwardProfile
 from .planning.setbacks import ModelBranches, OutOfMemory, Setback
+from .planning.sizes import RowRequest
 from .rows import Rows
 from .whole.engine import WholeEngine, WholeKnowledge
 

@@ -15,8 +15,8 @@ from ..support.memory import DEFAULT_MEMORY_LIMIT, require_memory
 from ..types import Engine, Indices, Inputs
 from .differentiator import Differentiator, Session
 from .directions import Directions
-from .planning.budget import RowRequest
 from .planning.plan import Plan
+from .planning.sizes import RowRequest
 
 
 def jacobian(

@@ -15,8 +15,8 @@ from ..types import Engine, Indices, Inputs
 from .differentiator import Differentiator, Session
 from .directions import Directions
 from .front import one_batch
-from .planning.budget import RowRequest
 from .planning.plan import Plan
+from .planning.sizes import RowRequest
 from .products import kernel
 from .rows import Rows
 

@@ -20,8 +20,8 @@ from ..errors import SubnetlapError, check_count
 from ..jacobians.differentiator import Chunk, Differentiator, Session
 from ..jacobians.directions import Directions
 from ..jacobians.front import jacobian_in
-from ..jacobians.planning.budget import RowRequest
 from ..jacobians.planning.plan import Plan, check_engine
+from ..jacobians.planning.sizes import RowRequest
 from ..model.calling import ModelCall
 from ..model.layout import OutputLayout
 from ..structures.registry import STRUCTURES

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..errors import SubnetlapError
 from ..support.checksums import sums_of_blocks
 from ..support.devices import require_values
-from ..support.glance import glance
+from ..support.fast_hash import glance
 from ..support.torch_internals import COMPILED_CHILD, non_persistent_buffers
 from .inventory import Inventory
 

@@ -12,7 +12,7 @@ from ..errors import SubnetlapError
 from ..jacobians.chunk import Chunk
 from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
-from ..jacobians.planning.budget import RowRequest
+from ..jacobians.planning.sizes import RowRequest
 from ..jacobians.products import self_product
 from ..jacobians.rows import Rows
 from ..likelihoods.base import FoldedLikelihood

@@ -11,8 +11,8 @@ from ..errors import SubnetlapError
 from ..likelihoods.base import FoldedLikelihood
 from ..model.fingerprint import Fingerprint
 from ..model.known_inputs import KnownInputs
+from ..model.output_probe import Witness
 from ..model.output_reader import OutputReader
-from ..model.witness import Witness
 from ..structures.base import Posterior, Structure
 from ..subnet import Subnet
 from .curvature import CurvatureSpec

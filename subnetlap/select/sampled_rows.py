@@ -15,7 +15,7 @@ from ..data.subsample import Subsample
 from ..jacobians.chunk import Chunk
 from ..jacobians.differentiator import Differentiator, Session
 from ..jacobians.directions import Directions
-from ..jacobians.planning.budget import RowRequest
+from ..jacobians.planning.sizes import RowRequest
 from ..jacobians.rows import Rows
 from ..likelihoods import Categorical
 from ..model.layout import TOGETHER, OutputLayout

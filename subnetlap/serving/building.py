@@ -17,10 +17,10 @@ from ..model.interceptor import intercepting
 from ..model.isolation import exact_autograd, modules_restored
 from ..model.layout import OutputLayout
 from ..posterior.state import FitState
-from ..predictive.calibration import Calibration
-from ..predictive.direct.finding import Found, last_layer_of
-from ..predictive.direct.layer_scores import LayerScorer
-from ..structures.heads import Reads, layers_with_inputs
+from ..prediction.calibration import Calibration
+from ..prediction.closed_form.finding import Found, last_layer_of
+from ..prediction.closed_form.layer_scores import LayerScorer
+from ..structures.last_layer import Reads, layers_with_inputs
 from ..subnet import parts_of
 from ..support.devices import CPU
 from ..support.lock import locked

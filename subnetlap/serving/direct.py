@@ -11,9 +11,9 @@ from ..errors import SubnetlapError, UnsupportedModelError
 from ..likelihoods.base import Fields
 from ..model.isolation import modules_restored
 from ..model.output_reader import OutputReader
-from ..predictive.direct.layer_scores import LayerScorer, mask_among, other_masks
-from ..predictive.direct.reading import Reading, Watching, argument_names, by_name
-from ..predictive.direct.tail import Trace
+from ..prediction.closed_form.layer_scores import LayerScorer, mask_among, other_masks
+from ..prediction.closed_form.reading import Reading, Watching, argument_names, by_name
+from ..prediction.closed_form.tail import Trace
 from ..support.lock import locked
 from ..support.torch_internals import own_children, own_parameters
 from .base import Predictor

@@ -15,9 +15,9 @@ from torch import Tensor
 from ..likelihoods.base import Fields
 from ..likelihoods.discrete import MASKED_GAP, MOST_HEAT, MOST_UNIFORM, OUTLINE_FLOOR
 from ..likelihoods.served import ClassLink, GaussianLink, ServedLink
-from ..predictive.direct.last_layer import LastLayerReader, features_of
-from ..predictive.novelty import TINY
-from ..structures.heads import SHORTEST, Covariances, Head
+from ..novelty.scores import TINY
+from ..prediction.closed_form.last_layer import LastLayerReader, features_of
+from ..structures.last_layer import SHORTEST, Covariances, Head
 from ..support.torch_internals import (
     function_modes,
     in_forward_mode,

@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from ..data.batches import Batch
 from ..errors import SubnetlapError
-from ..inference import checkpoint
-from ..inference.fitting import differentiator_for
+from ..fitting.steps import differentiator_for
 from ..likelihoods.registry import name_of
 from ..model.calling import ModelCall
 from ..model.fingerprint import Fingerprint
 from ..model.isolation import modules_restored
 from ..model.roles import InputRoles
 from ..posterior.state import FitState
-from ..predictive.calibration import Calibration
-from ..predictive.direct.reading import argument_names
+from ..prediction.calibration import Calibration
+from ..prediction.closed_form.reading import argument_names
+from ..storage import checkpoint
 from ..support.devices import CPU, devices_of
 from ..support.lock import locked
 from ..support.modes import own_modes

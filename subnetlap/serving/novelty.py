@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..errors import SubnetlapError
-from ..predictive.novelty import OTHER_AXES, Novelty
+from ..novelty.scores import OTHER_AXES, Novelty
 from ..support.buffers import Constants
 
 

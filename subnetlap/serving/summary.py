@@ -8,10 +8,10 @@ from torch import Tensor
 from ..likelihoods.base import Fields
 from ..likelihoods.served import ServedLink
 from ..model.layout import OutputLayout
-from ..predictive.direct.last_layer import LastLayerReader, Moments
-from ..predictive.direct.tail import Trace
-from ..predictive.novelty import Novelty, Signs, as_field, is_flat, share_of_prior
-from ..structures.heads import log_sizes
+from ..novelty.scores import Novelty, Signs, as_field, is_flat, share_of_prior
+from ..prediction.closed_form.last_layer import LastLayerReader, Moments
+from ..prediction.closed_form.tail import Trace
+from ..structures.last_layer import log_sizes
 from ..support.buffers import Constants
 from ..support.devices import at_least_float32, convert, to_float64
 from ..support.torch_internals import own_children

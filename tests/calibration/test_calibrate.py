@@ -9,8 +9,8 @@ from safetensors import safe_open
 from torch.nn import functional as F
 
 import subnetlap as sl
-from subnetlap.inference.calibration import measuring, steps
-from subnetlap.predictive.held_back import held_back
+from subnetlap.calibration import measuring, steps
+from subnetlap.decisions.held_back import held_back
 from tests.calibration.problems import (
     NOISE,
     OVERCONFIDENCE,

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import subnetlap as sl
-from subnetlap.predictive import novelty
+from subnetlap.novelty import scores as novelty
 from tests.calibration.problems import STRUCTURES, Problem, assert_same
 
 

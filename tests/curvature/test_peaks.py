@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.inference import tuning_separately, tuning_space
+from subnetlap.tuning import separately as tuning_separately
+from subnetlap.tuning import space as tuning_space
 from tests.oracle import assert_matches
 from tests.peak import peak_of
 from tests.zoo import seeded

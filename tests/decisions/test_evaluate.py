@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 
 import subnetlap as sl
-from subnetlap.inference.evaluation import statistics
+from subnetlap.evaluation import statistics
 from tests.operations import Operations
 
 from .tasks import TASKS, network

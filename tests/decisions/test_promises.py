@@ -91,7 +91,7 @@ def test_yes_or_no_outputs(name):
 
 
 def test_nothing_is_tuned_on_the_examples_that_back_a_promise():
-    from subnetlap.predictive.held_back import held_back
+    from subnetlap.decisions.held_back import held_back
 
     task = TASKS["classes"]
     x, y = task.draw(300, 1001)
@@ -106,7 +106,7 @@ def test_nothing_is_tuned_on_the_examples_that_back_a_promise():
 @pytest.mark.parametrize("structure", ["full", "gram", "diag", "kron"])
 @pytest.mark.parametrize("name", ["classes", "regression"])
 def test_predict_repeats_the_scores_that_calibrate_kept(name, structure):
-    from subnetlap.predictive.held_back import held_back
+    from subnetlap.decisions.held_back import held_back
 
     task = TASKS[name]
     x, y = task.draw(297, 3)

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import subnetlap as sl
+from subnetlap.decisions import held_back as module
+from subnetlap.decisions.abstention import lowest_safe_log_odds
+from subnetlap.decisions.held_back import HeldBackScores, held_back
 from subnetlap.model.layout import OutputLayout
-from subnetlap.predictive import held_back as module
-from subnetlap.predictive.abstention import lowest_safe_log_odds
-from subnetlap.predictive.held_back import HeldBackScores, held_back
 
 from .tasks import labels_from
 

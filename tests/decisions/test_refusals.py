@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 
 import subnetlap as sl
-from subnetlap.inference.container import read_file, write_file
+from subnetlap.storage.container import read_file, write_file
 
 from .tasks import TASKS
 

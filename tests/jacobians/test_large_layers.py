@@ -10,7 +10,7 @@ import subnetlap as sl
 from subnetlap.jacobians.differentiator import Differentiator
 from subnetlap.jacobians.engines.rules import embedding, layers
 from subnetlap.jacobians.front import one_batch
-from subnetlap.jacobians.planning.budget import RowRequest
+from subnetlap.jacobians.planning.sizes import RowRequest
 from subnetlap.model.calling import ModelCall
 from subnetlap.support import products
 from tests import oracle

@@ -8,8 +8,8 @@ import subnetlap as sl
 from subnetlap.jacobians.chunk import GuardedPass, run_guarded
 from subnetlap.jacobians.differentiator import Differentiator
 from subnetlap.jacobians.front import one_batch
-from subnetlap.jacobians.planning.budget import RowRequest
 from subnetlap.jacobians.planning.setbacks import EngineFailed, ModelBranches, OutOfMemory
+from subnetlap.jacobians.planning.sizes import RowRequest
 
 REQUEST = RowRequest(2)
 

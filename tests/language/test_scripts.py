@@ -40,7 +40,7 @@ def run(tmp_path, monkeypatch):
     def run(script):
         for name, load in ("AutoTokenizer", tokeniser), ("AutoModelForCausalLM", gpt2):
             monkeypatch.setattr(script, name, SimpleNamespace(from_pretrained=load))
-        monkeypatch.setattr("subnetlap.inference.evaluation.Report.plot", lambda _: no_figure)
+        monkeypatch.setattr("subnetlap.evaluation.Report.plot", lambda _: no_figure)
         threads = str(torch.get_num_threads())
         with torch.random.fork_rng([]):
             script.main(

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import subnetlap as sl
-from subnetlap.inference import defaults
-from subnetlap.predictive.vocabulary import passes
+from subnetlap.fitting import defaults
+from subnetlap.prediction.drawn import passes
 from tests.language.models import causal, text
 from tests.oracle import assert_matches
 from tests.peak import peak_of
@@ -134,7 +134,7 @@ def test_estimates_are_as_near_the_exact_values_as_their_draws_allow():
 
 
 def test_top_k_is_estimated_where_exact_variances_are_dear(monkeypatch):
-    monkeypatch.setattr("subnetlap.predictive.vocabulary.estimate._CHEAP_WORK", 0)
+    monkeypatch.setattr("subnetlap.prediction.drawn.estimate._CHEAP_WORK", 0)
     top, whole = (calibrated().predict(X, top_k=k) for k in (12, None))
     for name in "mean", "variance", "probs":
         assert_matches(getattr(top, name), getattr(whole, name).gather(2, top.classes))
@@ -171,7 +171,7 @@ def test_the_report_is_that_of_the_exact_road(monkeypatch):
     """For the plain network and its temperature, which no posterior changes."""
     test, laplace = [text(12, 4, seed=4, **HOT)], fit(prior_precision=1e4)
     found = laplace.evaluate(test, unfamiliar=X)
-    monkeypatch.setattr("subnetlap.inference.routing.look_ahead", lambda *args: (False, args[2]))
+    monkeypatch.setattr("subnetlap.calibration.routing.look_ahead", lambda *args: (False, args[2]))
     wanted = laplace.evaluate(test, unfamiliar=X)
     assert found.temperature == pytest.approx(wanted.temperature, 2e-3)
     for metric, scores in wanted.scores.items():

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from subnetlap.inference.calibration.search import Search
+from subnetlap.calibration.search import Search
 from tests.second_device.backend import NO_FLOAT64, OTHER
 
 _SETTINGS = (OTHER, torch.float64, 1e-7), (NO_FLOAT64, torch.float32, 2e-3)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.predictive.direct import layer_scores
+from subnetlap.prediction.closed_form import layer_scores
 from tests.serving.cases import Net, Pooled, Segmenter, assert_same, fitted, head, padded
 
 

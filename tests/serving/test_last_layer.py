@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.structures import heads
+from subnetlap.structures import last_layer as heads
 from subnetlap.structures.kron import sizes, structure
 from subnetlap.support import pieces
 from tests.operations import Operations

@@ -14,9 +14,9 @@ from ...data.batches import Batch
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ..engines.layerwise import Recording
-from .budget import Footprint
 from .knowledge import ModelKnowledge
 from .profile import ForwardProfile
+from .sizes import Footprint
 
 
 @dataclass(frozen=True, eq=False)

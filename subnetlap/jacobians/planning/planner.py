@@ -19,11 +19,11 @@ from ..guards.agreement import AutogradReference
 from ..guards.faults import Faults
 from ..guards.independence import pick_probe
 from .assignment import Assignment, assign_engines
-from .budget import Budget, Footprint, RowRequest, divide, functional_bytes
 from .knowledge import ModelKnowledge
 from .lone import LonePass
 from .profile import ForwardProfile, profile_first_example
 from .setbacks import EngineFailed, ModelBranches, OutOfMemory, Setback, ShortcutsFailed
+from .sizes import Budget, Footprint, RowRequest, divide, functional_bytes
 from .trials import LazyReference
 
 _TOO_LARGE = "whole gradients for many examples need too much memory"

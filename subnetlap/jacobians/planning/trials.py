@@ -17,8 +17,8 @@ from ..guards.agreement import AutogradReference
 from ..guards.attribution import AttributionGuard
 from ..guards.faults import Faults, failures_as_faults
 from ..rows import Dense
-from .budget import Footprint
 from .plan import ENGINES
+from .sizes import Footprint
 
 LazyReference = Callable[[], AutogradReference]  # computed only if a trial needs it
 

@@ -18,9 +18,9 @@ from ..engines.forward import forward_rows
 from ..guards.agreement import AutogradReference, random_direction
 from ..guards.faults import Faults, failures_as_faults
 from ..outer import LayerUse
-from ..planning.budget import RowRequest, divide_for_samples
 from ..planning.plan import Plan
 from ..planning.planner import Planner
+from ..planning.sizes import RowRequest, divide_for_samples
 from ..rows import Block, Dense, Rows
 from .reach import reaches
 from .recording import WholeRecording

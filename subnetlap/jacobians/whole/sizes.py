@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ...subnet import TensorPart
-from ..planning.budget import RowRequest
+from ..planning.sizes import RowRequest
 from .recording import WholeRecording
 from .span import row_counts
 

@@ -17,8 +17,8 @@ from ...support.ranks import Ranks
 from ..base import Saved, Structure
 from ..outputs import SHARES_BYTES
 from ..per_weight import PerWeight
+from .covariance import KronPosterior
 from .layer import Layer, LayerShape, Sums
-from .posterior import KronPosterior
 from .sizes import FactorSize, largest_whole_order
 
 _ANY_PRIOR_WEIGHTS = 2048  # a layer this small is multiplied out, if its prior differs by weight

@@ -1,0 +1,1 @@
+"""Sets, intervals, abstention and p-values that hold in finite samples."""

@@ -1,0 +1,1 @@
+"""From data to a `FitState`: the defaults, the pass over the data, and later updates."""

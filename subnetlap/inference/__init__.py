@@ -1,1 +1,0 @@
-"""From data to a posterior: fitting, tuning, and the file."""

@@ -1,1 +1,0 @@
-"""`tune`, `calibrate` and `evaluate` over a real vocabulary, with no backward pass."""

@@ -1,0 +1,193 @@
+"""The result of `Laplace.predict`."""
+
+from collections.abc import Mapping
+from copy import copy
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from ..decisions.guarantees import Guarantees, check_share
+from ..errors import SubnetlapError
+from ..support.devices import check_device
+
+
+class _UnavailableError(SubnetlapError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` can ask for `novelty_p_value`."""
+
+
+class _Field:
+    """A tensor that only some predictions have, with the reason for the others."""
+
+    def __init__(self, absent: str) -> None:
+        self.absent = absent
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, prediction: "Prediction", owner: type) -> Tensor:
+        if prediction is None:
+            return self
+        if self.name not in prediction._fields:
+            raise AttributeError(f"This prediction has no {self.name}: {self.absent}.")
+        return prediction._fields[self.name]
+
+    def __set__(self, prediction: "Prediction", value: Tensor) -> None:
+        raise AttributeError("A prediction cannot be changed.")
+
+
+_BUILT_IN = "a user's own likelihood gives only mean, variance and covariance"
+_GAUSSIAN = "it belongs to the Gaussian likelihoods"
+_FOR_REAL_TARGETS = "for real targets, use interval(level, conformal=True)"
+
+
+class Prediction:
+    """Tensors on the model's device, with the examples on axis 0.
+
+    Attributes:
+        mean: the network's output f; with `link="network"`, its mean over the sampled weights.
+        variance: of f, from the weights alone; shaped like f.
+        covariance: (batch, C, C) for flat outputs; (batch, *positions, C, C) with a class axis.
+        joint_covariance: (*f.shape, *f.shape), between all outputs of all examples.
+        probs: class probabilities, shaped like f.
+        classes: with `top_k`, the classes that the other tensors speak of, most likely first.
+            For the entropy and mutual information, all the others count as one more class.
+        entropy: of the predicted target, in nats, at each position.
+        mutual_information: the part of that entropy which is due to the weights.
+        target_mean: the centre for a real target; f itself, unless f also holds log-variances.
+        noise_variance, epistemic_variance, total_variance: of a real target, and their sum.
+        novelty: higher for an input less like the training data; (batch,) for flat outputs, or
+            else one for each position. After `calibrate`, it counts standard deviations.
+    """
+
+    mean = _Field("")
+    variance = _Field("")
+    covariance = _Field(
+        "it is kept by default only while it is small, and only for flat outputs or along a class "
+        "axis. Pass covariance=True to keep it, or joint=True for the covariance across positions"
+    )
+    joint_covariance = _Field("pass joint=True to predict")
+    probs = _Field('it belongs to "classification" and "bernoulli"')
+    classes = _Field("pass top_k to predict")
+    entropy = _Field(_BUILT_IN)
+    mutual_information = _Field(_BUILT_IN)
+    noise_variance = _Field(_GAUSSIAN)
+    epistemic_variance = _Field(_GAUSSIAN)
+    total_variance = _Field(_GAUSSIAN)
+    target_mean = _Field(_GAUSSIAN)
+    novelty = _Field('the links "sampled" and "network" do not give it')
+
+    def __init__(
+        self,
+        fields: Mapping[str, Tensor],
+        _guarantees: Guarantees | None = None,
+        _as_calibrated: bool = True,  # False if another link made the fields than in calibration
+    ) -> None:
+        self._fields = dict(fields)
+        self._guarantees, self._as_calibrated = _guarantees, _as_calibrated
+
+    @property
+    def novelty_p_value(self) -> Tensor:
+        """The share of held-back calibration examples, and this one, that are at least as novel.
+
+        On data like the calibration data, it is at most α with a chance of at most α.
+        """
+        return self._backing("novelty_p_value").p_values(self.novelty)
+
+    def interval(
+        self, level: float = 0.95, *, noise: bool = True, conformal: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """(lower, upper) of the central Gaussian interval for a real target, or for its mean.
+
+        With `conformal`, after `calibrate`, it is scaled to hold the target with a chance of at
+        least `level` whatever the noise's shape, on data like the calibration data.
+
+        >>> x, y = torch.randn(20, 1), torch.randn(20, 1)
+        >>> prediction = sl.fit(nn.Linear(1, 1), [(x, y)], "regression", 2).predict(x)
+        >>> lower, upper = prediction.interval(0.9)
+        >>> bool((lower < prediction.mean).all() and (prediction.mean < upper).all())
+        True
+        """
+        level = check_share("level", level)
+        if conformal:
+            if not noise:
+                raise SubnetlapError(
+                    "Only noisy targets are ever seen, so no interval for their mean can be "
+                    "guaranteed; leave out noise=False or conformal=True."
+                )
+            self._require("total_variance", "interval", "for classes, use prediction_set")
+            guarantees = self._backing("interval(conformal=True)")
+            return guarantees.interval(self.target_mean, self.total_variance, level)
+        variance = self.total_variance if noise else self.epistemic_variance
+        reach = NormalDist().inv_cdf((1 + level) / 2) * variance.sqrt()
+        return self.target_mean - reach, self.target_mean + reach
+
+    def prediction_set(self, level: float) -> Tensor:
+        """A mask shaped like `probs` that holds the true class with a chance of at least `level`.
+
+        It needs `calibrate`, and data like the calibration data. A set may be empty. With
+        `"bernoulli"`, it holds that share of the labels that are true.
+
+        >>> model, x, y = nn.Linear(4, 3), torch.randn(300, 4), torch.randint(3, (300,))
+        >>> laplace = sl.fit(model, [(x[:100], y[:100])], "classification")
+        >>> prediction = laplace.calibrate([(x[100:], y[100:])]).predict(torch.randn(5, 4))
+        >>> prediction.prediction_set(0.9).shape
+        torch.Size([5, 3])
+        """
+        level = check_share("level", level)
+        self._require("probs", "prediction_set", _FOR_REAL_TARGETS)
+        return self._backing("prediction_set").prediction_set(self.probs, level, self._is_top_k)
+
+    def accepted(self, risk: float, confidence: float = 0.9) -> Tensor:
+        """For each example, or each of several positions, whether to trust the likeliest class.
+
+        The error rate among the accepted is at most `risk`, for a share `confidence` of all the
+        calibration sets that might have been drawn. It needs `calibrate`, and data like the
+        calibration data. Where no such rate can be shown, nothing is accepted.
+
+        >>> model, x, y = nn.Linear(4, 3), torch.randn(300, 4), torch.randint(3, (300,))
+        >>> laplace = sl.fit(model, [(x[:100], y[:100])], "classification")
+        >>> prediction = laplace.calibrate([(x[100:], y[100:])]).predict(torch.randn(5, 4))
+        >>> prediction.accepted(0.1)  # the labels are random
+        tensor([False, False, False, False, False])
+        """
+        risk, confidence = check_share("risk", risk), check_share("confidence", confidence)
+        self._require("probs", "accepted", _FOR_REAL_TARGETS)
+        return self._backing("accepted").accepted(self.probs, risk, confidence, self._is_top_k)
+
+    def to(self, device: torch.device | str | int) -> "Prediction":
+        """The same prediction with its tensors on `device`. Its guarantees go with it.
+
+        >>> x, y = torch.randn(20, 1), torch.randn(20, 1)
+        >>> sl.fit(nn.Linear(1, 1), [(x, y)], "regression", 2).predict(x).to("cpu").mean.device
+        device(type='cpu')
+        """
+        moved, device = copy(self), check_device(device)
+        moved._fields = {name: value.to(device) for name, value in self._fields.items()}
+        return moved
+
+    @property
+    def _is_top_k(self) -> bool:
+        return "classes" in self._fields
+
+    def _require(self, field: str, decision: str, cure: str) -> None:
+        if field not in self._fields:
+            cure = cure if "entropy" in self._fields else _BUILT_IN
+            raise SubnetlapError(f"{decision} needs {field}, which this prediction lacks: {cure}.")
+
+    def _backing(self, decision: str) -> Guarantees:
+        if self._guarantees is None:
+            raise _UnavailableError(
+                f"{decision} needs calibration examples: call laplace = "
+                "laplace.calibrate(validation), and predict again."
+            )
+        if not self._as_calibrated:
+            raise _UnavailableError(
+                f"{decision} is guaranteed only for the prediction that calibrate scored; "
+                "predict again without link=."
+            )
+        return self._guarantees
+
+    def __repr__(self) -> str:
+        lines = [f"  {k}: {tuple(v.shape)}" for k, v in self._fields.items() if k[0] != "_"]
+        return "\n".join([f"Prediction for {len(self.mean):,} examples", *lines])
