@@ -28,7 +28,7 @@ from .fitted.staleness import require_fresh
 from .fitting.updating import update
 from .jacobians.differentiator import Differentiator, Session
 from .jacobians.planning.plan import Plan
-from .likelihoods.links import Link
+from .likelihoods.links import Quadrature
 from .posterior.state import FitState
 from .prediction.calibration import Calibration
 from .prediction.collect import Collector
@@ -120,7 +120,7 @@ class Laplace:
         torch.Size([10, 10])
         """
         with torch.inference_mode(False):
-            return self._state.posterior.precision()
+            return self._state.covariance.precision()
 
     def log_evidence(self) -> Tensor:
         """The Laplace estimate of log p(data), a float64 scalar.
@@ -174,7 +174,7 @@ class Laplace:
                 sampler = self._sampler(session, samples or 100, seed, link == "sampled")
                 return Prediction(sampler.predict(groups, collector), guarantees, False)
             calibration, auto = self._calibration, link == "auto"
-            how = Link(session.dtype, "sobol" if auto else link, samples, resolve_seed(seed))
+            how = Quadrature(session.dtype, "sobol" if auto else link, samples, resolve_seed(seed))
             reader = Linearised(
                 session, self._state, how, collector, top_k, joint, calibration, adjusts=auto
             )
@@ -420,8 +420,8 @@ class Laplace:
             with torch.inference_mode(False):
                 self._require_fresh()
         with self._differentiator.open(differentiable, self._state.shift) as session:
-            if self._checks_model and self._state.witness is not None:
-                self._state.witness.check(session.sandbox)
+            if self._checks_model and self._state.output_probe is not None:
+                self._state.output_probe.check(session.sandbox)
             yield session
 
     def _stream(self, data: Inputs | Data, stop_after: int | None = None) -> Stream:

@@ -44,7 +44,7 @@ def test_the_closed_form_of_a_last_layer():
     def compute(p):
         laplace = p.fit(structure="full", subnet=sl.select.LastLayer())
         variance = laplace.predict(p.x).variance
-        assert "_whitener" in vars(laplace._state.posterior)
+        assert "_whitener" in vars(laplace._state.covariance)
         return [variance]
 
     def make():

@@ -13,7 +13,7 @@ from torch import nn
 
 import subnetlap as sl
 from subnetlap.model import fingerprint, inventory
-from subnetlap.support import fast_hash as glance
+from subnetlap.support import fast_hash as hashing
 from subnetlap.support.checksums import sums_of_blocks
 from tests import oracle
 from tests.problem import convolutional, dense, normal
@@ -45,22 +45,22 @@ def test_checksums_are_sums_of_words_times_fixed_multipliers(dtype, word):
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.integers(0, 3), st.integers(0, 10**6), st.integers(0, 7), st.sampled_from([0, 1, 3]))
-def test_a_glance_sees_any_one_bit_in_any_layout(which, place, bit, threads):
+def test_a_fast_hash_sees_any_one_bit_in_any_layout(which, place, bit, threads):
     images = normal(2, 3, 4, 5).float().contiguous(memory_format=torch.channels_last)
     tensors = [normal(70), images, normal(9, 7).T, normal(9, 8)[:, ::2].bfloat16(), normal(0)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(glance, "_PIECE_BYTES", 64)
+        patch.setattr(hashing, "_PIECE_BYTES", 64)
         if not threads:
-            patch.setattr(glance, "xxhash", None)
-        alone = glance.glance(tensors)
+            patch.setattr(hashing, "xxhash", None)
+        alone = hashing.fast_hash(tensors)
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        assert glance.glance(tensors) == alone
+        assert hashing.fast_hash(tensors) == alone
         entry = tensors[which][
             np.unravel_index(place % tensors[which].numel(), tensors[which].shape)
         ]
         octets = entry.view(1).view(torch.uint8)
         octets[place % len(octets)] ^= 1 << bit
-        assert glance.glance(tensors) != alone
+        assert hashing.fast_hash(tensors) != alone
 
 
 def test_an_unchanged_model_is_neither_digested_nor_walked_again(monkeypatch):

@@ -16,8 +16,8 @@ from ..errors import SubnetlapError, warn
 from ..evaluation.drawn import Ranks, ranks_of
 from ..evaluation.ranked import RankedClasses, ranked, thinned
 from ..jacobians.differentiator import Session
-from ..likelihoods.links import Link
-from ..novelty.scores import Novelty, Signs
+from ..likelihoods.links import Quadrature
+from ..novelty.scores import Novelty, NoveltyFeatures
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.drawn.draws import Draws
@@ -65,10 +65,10 @@ def calibrate(
     if level is None:
         state = _with_widest_prior(state, session, tuning, span, tolerance)
     else:
-        state = state.rescaled(level / state.posterior.level, state.noise)
+        state = state.rescaled(level / state.covariance.level, state.noise)
     sample = _Sample.of(state, session, tuning.with_targets(_MOST_TARGETS, _LEAST_VARIETY), weak)
     novelty, own = Novelty.fit(sample.signs, sample.owners)
-    search = Search(state, Link(session.dtype), [sample.positions(own)])
+    search = Search(state, Quadrature(session.dtype), [sample.positions(own)])
     rest = 1 - state.likelihood._allowance.prior_share
     choice = search.widest(rest * sample.tolerance(state, tolerance))
     if shifted is not None:
@@ -79,7 +79,7 @@ def calibrate(
         choice = search.for_shift(choice, [there.positions(novelty(there.signs))], tolerance)
     assert weak.ridge is not None
     calibration = Calibration(
-        state, choice.adjustment, (weak.ridge, state.posterior.ridge), novelty
+        state, choice.adjustment, (weak.ridge, state.covariance.ridge), novelty
     )
     scores, total = HeldBackScores(state.likelihood), sample.log_likelihood
     for piece, fields in Estimator(session, state, calibration, with_variance=False).read(
@@ -114,7 +114,7 @@ def _with_widest_prior(
     for done in range(1, _ROUNDS + 1):
         there = at_ridge(state, ridge)
         sample = _Sample.of(there, session, examples, None)
-        search = Search(there, Link(session.dtype), [sample.positions(None, _FACTORS)])
+        search = Search(there, Quadrature(session.dtype), [sample.positions(None, _FACTORS)])
         factor = math.log(_FACTORS[max(1, search.widest(sample.tolerance(state, tolerance)).ridge)])
         variance = math.log(max(1e-300, float(sample.columns["spread"].mean())))
         seen.append(Measurement(ridge, variance, factor))
@@ -170,20 +170,20 @@ class _Sample:
         return cls(state, layout.width, kept.sample(), total)
 
     @property
-    def signs(self) -> Signs:
-        device = self.state.posterior.device
-        return Signs(*(self.columns[name].to(device) for name in Signs._fields))
+    def signs(self) -> NoveltyFeatures:
+        device = self.state.covariance.device
+        return NoveltyFeatures(*(self.columns[name].to(device) for name in NoveltyFeatures._fields))
 
     @property
     def owners(self) -> Tensor:
-        return self.columns["owners"].to(self.state.posterior.device)
+        return self.columns["owners"].to(self.state.covariance.device)
 
     def positions(self, novelty: Tensor | None, factors: Sequence[float] = (1.0,)) -> Positions:
         """With each of the `factors` on the variances as if it were a ridge."""
         rows = self.columns["rows"].unsqueeze(1)
         shares = torch.zeros_like(rows)
         shares[..., 0] = 1
-        gains = rows.new_tensor(factors)[:, None, None] * self.state.posterior.scale
+        gains = rows.new_tensor(factors)[:, None, None] * self.state.covariance.scale
         spreads = self.columns["spread"][:, None, None] * gains
         novelty = torch.zeros_like(rows[:, 0, 0]) if novelty is None else novelty.to(CPU)
         likelihood = RankedClasses(classes=self.classes)

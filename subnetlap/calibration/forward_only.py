@@ -31,19 +31,19 @@ from ..support.devices import CPU, to_float64
 _MOST_MISREAD = 0.1
 
 
-class ForwardSigns(NamedTuple):
+class ForwardFeatures(NamedTuple):
     spreads: Tensor  # as `Measured.spreads`, of the last layer alone; NaN where it was not last
     layers: Tensor  # (examples, 1 or positions, layers, 3): two scores, and misread positions
 
     @classmethod
-    def none(cls, f: Tensor) -> "ForwardSigns":
+    def none(cls, f: Tensor) -> "ForwardFeatures":
         return cls(f.new_zeros(len(f), 0), f.new_zeros(len(f), 0, 0, 3))
 
 
 class ForwardMeasurer:
     def __init__(self, state: FitState, session: Session, ridges: Tensor) -> None:
         self.state, self.session, self.ridges = state, session, ridges
-        self.layers = layers_with_inputs(state.posterior)
+        self.layers = layers_with_inputs(state.covariance)
         self.last_positions: tuple[int, ...] = ()
         self._last: LastLayerReader | None = None
         self._scorers: list[LayerScorer] = []
@@ -55,13 +55,13 @@ class ForwardMeasurer:
         f: Tensor,
         likelihood: FoldedLikelihood,
         layout: OutputLayout,
-    ) -> ForwardSigns:
+    ) -> ForwardFeatures:
         sandbox = self.session.sandbox
         batch, weights = batch.to(sandbox.device), sandbox.constants
         if self.layers and not self._scorers:
             self._prepare(batch)
         if not self.layers:
-            return ForwardSigns.none(f)
+            return ForwardFeatures.none(f)
         inputs = by_name(argument_names(sandbox.model), *batch.arguments())
         pairs = zip(self.layers, self._scorers, strict=True)
         layers = [(weights[each.positions[0]], scorer) for each, scorer in pairs]
@@ -71,7 +71,7 @@ class ForwardMeasurer:
         reading = Reading(last, layers, len(batch), real)
         outputs = sandbox.run(batch, reading)
         spreads = self._spreads(reading, outputs, f, likelihood, layout)
-        return ForwardSigns(spreads.movedim(0, 2), self._scores(reading, rows, f, layout))
+        return ForwardFeatures(spreads.movedim(0, 2), self._scores(reading, rows, f, layout))
 
     def _prepare(self, batch: Batch) -> None:
         sandbox, dtype = self.session.sandbox, self.session.dtype
@@ -150,7 +150,7 @@ def _has_same_inputs(block: Block, scorer: LayerScorer, uses: Sequence[Use]) -> 
 
 
 def usable_layers(tables: Sequence[Tensor]) -> list[int]:
-    """Of `ForwardSigns.layers`: those that every example reached, and whose padding was seen."""
+    """Of `ForwardFeatures.layers`: those that every example reached, and whose padding was seen."""
     table = torch.cat([each.flatten(0, 1) for each in tables]).to(CPU)
     if not table.numel():
         return []

@@ -16,7 +16,7 @@ from ..jacobians.directions import Directions
 from ..jacobians.planning.sizes import RowRequest
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout
-from ..novelty.scores import Signs, is_flat
+from ..novelty.scores import NoveltyFeatures, is_flat
 from ..posterior.curvature import labelled_chunks
 from ..posterior.state import FitState
 from ..support.devices import CPU, send, to_float64
@@ -35,18 +35,18 @@ _PER_EXAMPLE += ("forward_spreads", "forward_layers")
 
 def candidate_ridges(state: FitState) -> Tensor:
     """(R,), around the ridge at which training examples keep 30% of the prior's variance."""
-    values, counts = (each.to(CPU).numpy() for each in state.posterior.eigenvalues())
+    values, counts = (each.to(CPU).numpy() for each in state.covariance.eigenvalues())
     values, masses = values[values > 0], (values * counts)[values > 0]
 
     def excess(log_ridge: float) -> float:
         shares = 1 / (1 + values / math.exp(log_ridge))
         return float(np.average(shares, weights=masses)) - _REFERENCE_SHARE
 
-    reference = state.posterior.ridge
+    reference = state.covariance.ridge
     if len(values) and values.max() > 1e-100:
         top = math.log(values.max())
         reference = math.exp(brentq(excess, top - 50, top + 1))
-    return send(torch.from_numpy(reference * 10.0**_DECADES), state.posterior.device)
+    return send(torch.from_numpy(reference * 10.0**_DECADES), state.covariance.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Measured:
     y: Tensor
     spreads: Tensor  # (examples, positions, ridges, g, g), at scale 1
     layers: Tensor  # (examples, layers, 2), or with an axis for the positions after the first
-    forward_spreads: Tensor  # these two are `ForwardSigns`
+    forward_spreads: Tensor  # these two are `ForwardFeatures`
     forward_layers: Tensor
 
     @classmethod
@@ -77,9 +77,11 @@ class Measured:
     def example_bytes(self) -> int:
         return sum(getattr(self, name)[:1].nbytes for name in _PER_EXAMPLE)
 
-    def signs(self) -> Signs:
+    def signs(self) -> NoveltyFeatures:
         spreads = self.spreads[:, :, NOVELTY_RIDGES].movedim(2, 0)
-        return Signs.of(self.likelihood, self.layout, self.f, spreads, self.layers.flatten(0, -3))
+        return NoveltyFeatures.of(
+            self.likelihood, self.layout, self.f, spreads, self.layers.flatten(0, -3)
+        )
 
     def without_backward(self, layers: list[int], with_spreads: bool) -> "Measured":
         """As a forward pass alone sees the examples, through these of its layers."""
@@ -136,13 +138,13 @@ def _read(
     forward: ForwardMeasurer,
 ) -> Iterator[Measured]:
     spec, layout = state.spec.for_outputs(session.output_shape(group), group.targets)
-    likelihood, posterior = spec.likelihood, state.posterior
+    likelihood, covariance = spec.likelihood, state.covariance
     probes = likelihood._probe_count(layout.width)
     count, size = (probes, 1) if probes else (layout.width, layout.width)
     request = RowRequest(
         layout.positions * count,
         size,
-        posterior.row_bytes,
+        covariance.row_bytes,
         8 * layout.positions * count * (4 * len(ridges) * size + 4 * layout.width),
         keeps_sides=True,
         counts_positions=is_flat(layout),
@@ -154,10 +156,10 @@ def _read(
 
     targets = likelihood._targets(group, layout)
     for chunk, f, y in labelled_chunks(session, group, targets, layout, request, choose_directions):
-        pieces = [posterior.sweep(rows, size, ridges) for rows in chunk.pieces()]
+        pieces = [covariance.sweep(rows, size, ridges) for rows in chunk.pieces()]
         swept = torch.cat([piece.unflatten(1, (len(f), -1)) for piece in pieces], dim=2)
         spreads = swept.unflatten(2, (layout.positions, -1)).sum(dim=3).movedim(0, 2)
-        layers = posterior.input_scores(chunk.first) if is_flat(layout) else None
+        layers = covariance.input_scores(chunk.first) if is_flat(layout) else None
         layers = f.new_zeros(len(f), 0, 2) if layers is None else layers
         outputs, place = layout.fold(chunk.outputs), chunk.place
         alone = forward.measure(group[place], chunk.first, f, likelihood, layout)

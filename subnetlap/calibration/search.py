@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import SubnetlapError
 from ..likelihoods.adjustment import Adjustment
 from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links import Link
+from ..likelihoods.links import Quadrature
 from ..posterior.state import FitState
 
 _REACH = 1.7  # of the scale's logarithm, around the best one for no variance
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
 @dataclass(eq=False)
 class Search:
     state: FitState
-    link: Link
+    link: Quadrature
     clean: Sequence[Positions]
 
     def __post_init__(self) -> None:
@@ -155,7 +155,7 @@ class Search:
         best = self.log_scales[0]
         if best < self.log_scales[1]:
             best = minimize_scalar(
-                lambda x: _tamed(loss(choice(x))),
+                lambda x: _compress_loss(loss(choice(x))),
                 bounds=self.log_scales,
                 method="bounded",
                 options={"xatol": 1e-4},
@@ -183,7 +183,7 @@ class Search:
             )
 
         def height(point: np.ndarray) -> float:
-            return _tamed(loss(choice(point)))
+            return _compress_loss(loss(choice(point)))
 
         first = np.array([math.log(start.adjustment.scale), start.adjustment.onset, 0.0])
         bounds = [self.log_scales, (-2.0, _HIGHEST_ONSET), (-6.0, 3.0)]
@@ -194,6 +194,6 @@ class Search:
         return choice(minimize(height, first, **how).x)
 
 
-def _tamed(nll: float) -> float:
+def _compress_loss(nll: float) -> float:
     """In the same order, without walls so steep that a parabola through them misleads."""
     return math.asinh(min(nll, 1e300))

@@ -14,9 +14,9 @@ from ..decisions.held_back import HeldBackScores, held_back
 from ..errors import SubnetlapError, warn
 from ..evaluation import rival_scale
 from ..jacobians.differentiator import Session
-from ..likelihoods.links import Link
+from ..likelihoods.links import Quadrature
 from ..model.layout import TOGETHER
-from ..novelty.scores import Novelty, Signs, is_flat
+from ..novelty.scores import Novelty, NoveltyFeatures, is_flat
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
@@ -60,7 +60,7 @@ def calibrate(
     novelty, choice, noise = _tuned(state, session, tuning, others, tolerance, among)
     forward_only = _forward_only(forward, tuning, others, tolerance)
     level = float(ridges[choice.ridge]) * state.scale_at(noise)
-    state = state.rescaled(level / state.posterior.level, noise)
+    state = state.rescaled(level / state.covariance.level, noise)
     weak, reference = ridges[NOVELTY_RIDGES].tolist()
     calibration = Calibration(state, choice.adjustment, (weak, reference), novelty)
     guarantees = _guarantees(calibration, choice.ridge, held, session.dtype)
@@ -79,7 +79,7 @@ def _tuned(
 ) -> tuple[Novelty, Choice, float]:
     """And the noise factor."""
     novelty, own = _learn_novelty(tuning)
-    search = Search(state, Link(session.dtype), _at(_positions(tuning, own), among))
+    search = Search(state, Quadrature(session.dtype), _at(_positions(tuning, own), among))
     choice = search.widest(tolerance)
     if shifted is not None:
         if not (positions := _positions(shifted, [novelty(each.signs()) for each in shifted])):
@@ -169,7 +169,7 @@ def _learn_novelty(sample: Sequence[Measured]) -> tuple[Novelty, list[Tensor]]:
         masks.append(counted.flatten())
         signs.append(each.signs().rows(masks[-1]))
         owners.append(each.numbers.to(counted.device)[:, None].expand_as(counted)[counted])
-    joined = Signs(*map(torch.cat, zip(*signs, strict=True)))
+    joined = NoveltyFeatures(*map(torch.cat, zip(*signs, strict=True)))
     novelty, own = Novelty.fit(joined, torch.cat(owners))
     pieces = zip(masks, own.split([len(each) for each in owners]), strict=True)
     return novelty, [own.new_zeros(len(mask)).masked_scatter(mask, some) for mask, some in pieces]

@@ -66,8 +66,8 @@ class CompositeLaplace(Laplace):
 
     def _made_up_call(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """An example to check a served view on, which has no witness of its own."""
-        witness = self._state.witness
-        return None if witness is None else witness.made_up_call()
+        output_probe = self._state.output_probe
+        return None if output_probe is None else output_probe.made_up_call()
 
     def _turn(self, index: int, group: Batch) -> Iterable[Batch]:
         """The whole posterior's group, as the groups of one view."""
@@ -88,7 +88,7 @@ class CompositeLaplace(Laplace):
         return None if data is None else self._stream(data).labelled(task)
 
     def _with_calibrations(self, each: Sequence[Calibration]) -> Laplace:
-        factor = each[0].state.posterior.level / self._state.posterior.level
+        factor = each[0].state.covariance.level / self._state.covariance.level
         state = self._state.rescaled(factor, self._state.noise)
         calibrations: Any = ViewCalibrations.of(state, each)
         return replace(self, _state=state, _calibration=calibrations)

@@ -18,7 +18,7 @@ from ..likelihoods.heads import Heads
 from ..model.heads import HeadForm
 from ..posterior.state import FitState
 from ..serving import to_module
-from ..serving.heads import HeadsPredictor
+from ..serving.heads import HeadsModule
 from ..support.devices import CPU
 from ..support.modes import own_modes
 from ..support.randomness import Seed, resolve_seed
@@ -93,7 +93,7 @@ class HeadsLaplace(CompositeLaplace):
                     return views[index]._calibrated(own, others, tolerance, level)
 
             each = [calibrated(index) for index in range(len(views))]
-            levels = [calibration.state.posterior.level for calibration in each]
+            levels = [calibration.state.covariance.level for calibration in each]
             for index, level in enumerate(levels):
                 if not math.isclose(level, max(levels)):
                     each[index] = calibrated(index, max(levels))
@@ -129,7 +129,7 @@ class HeadsLaplace(CompositeLaplace):
             if not heads[-1].exportable:
                 heads.clear()
                 return super().to_module(example=example)
-        return HeadsPredictor(self._form, heads)
+        return HeadsModule(self._form, heads)
 
     @property
     def _heads(self) -> Heads:

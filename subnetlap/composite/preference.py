@@ -68,7 +68,7 @@ class PreferenceLaplace(CompositeLaplace):
             views = self._checked_views()
             streams = (self._for_view(_PAIRS, replay) for replay in (own, others))
             pairs = views[_PAIRS]._calibrated(next(streams), next(streams), tolerance)
-            level = pairs.state.posterior.level
+            level = pairs.state.covariance.level
             alone = views[_SINGLES]._calibrated(self._for_view(_SINGLES, own), None, None, level)
             return self._with_calibrations([pairs, alone])
 

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ..errors import SubnetlapError
 from ..model.layout import OutputLayout
-from ..structures.base import Saved
 from ..support.devices import CPU
+from ..support.saved import Saved
 from .abstention import fewest_trials, lowest_safe_log_odds
 
 ONE_IN = 3  # of the calibration examples is held back

@@ -12,7 +12,7 @@ from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
 from ..likelihoods.base import Fields, FoldedLikelihood
-from ..likelihoods.links import Link
+from ..likelihoods.links import Quadrature
 from ..model.layout import OutputLayout
 from ..posterior.curvature import labelled_chunks
 from ..posterior.state import FitState
@@ -46,7 +46,7 @@ class Reader:
     inputs: Reservoir = field(init=False)
     labelled: Reservoir = field(init=False)
     # In float32, the link would round a likely yes to certainty.
-    link: Link = field(default_factory=lambda: Link(torch.float64))
+    link: Quadrature = field(default_factory=lambda: Quadrature(torch.float64))
 
     def __post_init__(self) -> None:
         most_bytes = self.session.owner.memory_limit / _SHARE_OF_MEMORY
@@ -132,13 +132,13 @@ class Reader:
         self, group: Batch, y: Tensor, likelihood: FoldedLikelihood, layout: OutputLayout
     ) -> Columns:
         """Each example's NLL, from a covariance between all its outputs, which `predict` lacks."""
-        session, posterior, pieces = self.session, self.state.posterior, []
+        session, operator, pieces = self.session, self.state.covariance, []
         cure = 'Use predict with link="sampled", and score its result.'
-        request = covariance_request(posterior, layout, layout.width, session, 300, cure)
+        request = covariance_request(operator, layout, layout.width, session, 300, cure)
         for chunk, f, own in labelled_chunks(
             session, group, y, layout, request, lambda f, *_: Directions.identity(f, layout)
         ):
-            blocks = [posterior.covariance(rows, layout.width) for rows in chunk.pieces()]
+            blocks = [operator.diagonal_blocks(rows, layout.width) for rows in chunk.pieces()]
             covariance = torch.cat([each.unflatten(0, (len(f), -1)) for each in blocks], dim=1)
             averaged = likelihood._log_predictive(f, covariance, own, self.link)
             pieces.append(torch.stack([averaged, likelihood._log_prob(f, own)], dim=1).detach())

@@ -58,9 +58,9 @@ def moved(
         return total
 
     gradient = summed(lambda session: _gradient(new, session, reread())) * _weight(new)
-    step = ranks.together(lambda: -new.posterior.solve(gradient))
+    step = ranks.together(lambda: -new.covariance.matmul(gradient))
     sums = summed(lambda session: _sums_along(step, new, session, reread())).to(CPU)
-    energy = ranks.together(lambda: float(step @ old.posterior.times(step)))
+    energy = ranks.together(lambda: float(step @ old.covariance.precision_matmul(step)))
     best = _share_to_take(_weight(new) * (sums[:, 1] / 2 - sums[:, 0]), energy)
     step = _SHARES[best] * step.to(CPU)
     totals, possible = _old_totals_after(old, step, _SHARES[best] ** 2 * energy)

@@ -17,7 +17,7 @@ from ..likelihoods.registry import LikelihoodLike
 from ..likelihoods.saved import describe
 from ..model.calling import ModelCall
 from ..model.fingerprint import Fingerprint, check_finite_weights
-from ..model.output_probe import Sketch, Witness, sketch_of
+from ..model.output_probe import OutputProbe, Sketch, sketch_of
 from ..model.output_reader import OutputReader
 from ..posterior.curvature import CurvatureSpec
 from ..posterior.prior import Prior
@@ -137,24 +137,24 @@ def extend(
         ranks.require_same("posteriors", "update the same one on all", (*history, shift))
     start = before if ranks.rank == 0 else Totals(drawn=before.drawn)
 
-    witness = state.witness
+    output_probe = state.output_probe
 
     def read() -> Accumulator:
-        nonlocal witness
+        nonlocal output_probe
         curvature = old
         if before.examples:  # what was there must be counted once, and stay as it is
             curvature = old.copy() if ranks.rank == 0 else old.empty()
         local = Accumulator(state.spec, curvature, start, state.arity, state.residual_squares)
         with differentiator.open(shift=state.shift) as session:
-            if witness is not None:
-                witness.check(session.sandbox)
+            if output_probe is not None:
+                output_probe.check(session.sandbox)
             sketches: list[Sketch] = []
             given = read_groups(session) if read_groups else stream.labelled("Fit", True)
             groups = _sketching(given, sketches)
             local.read(session, groups, stream.expected_examples(), ranks.rank)
             if sketches and not before.examples:
                 rounding = max(profile.rounding for profile in differentiator.profiles.values())
-                witness = Witness.of(session.sandbox, sketches[0], rounding)
+                output_probe = OutputProbe.of(session.sandbox, sketches[0], rounding)
         return local
 
     total = ranks.together(read)
@@ -170,7 +170,7 @@ def extend(
         residual_squares=total.residual_squares,
     )
     _check_curvature(result, first=not before.examples)
-    return replace(result, witness=witness)
+    return replace(result, output_probe=output_probe)
 
 
 def _sketching(groups: Iterable[Batch], sketches: list[Sketch]) -> Iterator[Batch]:

@@ -22,7 +22,7 @@ from ..support.randomness import generator as numpy_generator
 from ..support.ranks import Ranks
 from ..types import Numbers, Targets
 from .adjustment import FOR_PRIOR_ALONE, Adjustment, Allowance
-from .links import Link, covariance_root
+from .links import Quadrature, covariance_root
 
 Fields = dict[str, Tensor]  # of a `Prediction`, by name
 
@@ -193,7 +193,9 @@ class FoldedLikelihood(ABC):
         """Which outputs share a covariance in a prediction that keeps no more than it needs."""
         return layout
 
-    def _predict(self, f: Tensor, covariance: Tensor, layout: OutputLayout, link: Link) -> Fields:
+    def _predict(
+        self, f: Tensor, covariance: Tensor, layout: OutputLayout, link: Quadrature
+    ) -> Fields:
         """What outputs N(f, covariance) say about the targets."""
         return self._predict_from_moments(f, covariance.diagonal(dim1=2, dim2=3), {}, layout)
 
@@ -210,7 +212,7 @@ class FoldedLikelihood(ABC):
         """The same as `_predict`, from sampled outputs' moments and mean `_draw_statistics`."""
         return {}
 
-    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Quadrature) -> Tensor:
         """log p(y) (batch,) with the outputs N(f, covariance) averaged out.
 
         This one averages over the link's points, at all positions at once.
@@ -222,7 +224,9 @@ class FoldedLikelihood(ABC):
         values = self._log_prob(draws.flatten(0, 1), targets)
         return values.view(len(f), -1).logsumexp(dim=1) - math.log(points.shape[1])
 
-    def _log_predictives(self, f: Tensor, covariances: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictives(
+        self, f: Tensor, covariances: Tensor, y: Tensor, link: Quadrature
+    ) -> Tensor:
         """(n, batch), for n covariances along a new first axis."""
         return torch.stack([self._log_predictive(f, each, y, link) for each in covariances])
 
@@ -260,7 +264,13 @@ class FoldedLikelihood(ABC):
         return {}
 
     def _adjusted_log_prob(
-        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, y: Tensor, link: Link
+        self,
+        f: Tensor,
+        spread: Tensor,
+        novelty: Tensor,
+        by: Adjustment,
+        y: Tensor,
+        link: Quadrature,
     ) -> Tensor:
         """The summed log p(y) under `_adjusted`."""
         pieces = zip(*(each.split(256) for each in (f, spread, y)), strict=True)

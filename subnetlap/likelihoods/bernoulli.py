@@ -15,7 +15,7 @@ from ..support.devices import CPU, send, to_float64
 from ..support.torch_internals import SIGMOID_NODE, SOFTMAX_NODE
 from ..types import Numbers
 from .discrete import Discrete
-from .links import Link
+from .links import Quadrature
 from .targets import IGNORED, aligned, refuse_bad_target, targets_of, weight_tuple
 
 
@@ -101,7 +101,7 @@ class Bernoulli(Discrete):
     def _has_target(self, y: Tensor, layout: OutputLayout) -> Tensor:
         return y.sum(dim=2) > 0
 
-    def _logit_root(self, covariance: Tensor, link: Link) -> Tensor:
+    def _logit_root(self, covariance: Tensor, link: Quadrature) -> Tensor:
         if link.name == "bridge":
             raise SubnetlapError('link="bridge" needs a softmax; use the default link.')
         return self._as_logits(covariance[:, 0].clamp(min=1e-300).sqrt()).unsqueeze(2)

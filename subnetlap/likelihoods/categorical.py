@@ -17,7 +17,7 @@ from ..support.torch_internals import NORMALISING_NODES, SIGMOID_NODE
 from ..types import Numbers
 from .axes import axis_of_logits, squeezed, sums_to_one
 from .discrete import Discrete
-from .links import Link, logit_root
+from .links import Quadrature, logit_root
 from .targets import IGNORED, aligned, refuse_bad_target, targets_of, weight_tuple
 
 _PROBED_CLASSES = 10
@@ -169,5 +169,5 @@ class Categorical(Discrete):
         classes = f.topk(count, dim=2).indices.unsqueeze(2).expand_as(contrasts)
         return f.new_zeros(*classes.shape[:3], f.shape[2]).scatter_(3, classes, contrasts)
 
-    def _logit_root(self, covariance: Tensor, link: Link) -> Tensor:
+    def _logit_root(self, covariance: Tensor, link: Quadrature) -> Tensor:
         return logit_root(covariance, link.may_wait)

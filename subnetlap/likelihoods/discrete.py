@@ -10,7 +10,7 @@ from ..model.layout import OutputLayout
 from . import links
 from .adjustment import FOR_CLASSES, Adjustment
 from .base import Fields, FoldedLikelihood
-from .links import Link
+from .links import Quadrature
 
 OUTLINE_FLOOR = 0.01  # of the logits' variance, in a profile
 MOST_HEAT = 1e3  # above it, rounding could tie the likeliest class with another
@@ -32,7 +32,7 @@ class Discrete(FoldedLikelihood):
         """(..., C) -> outputs (..., width) that give these probabilities."""
 
     @abstractmethod
-    def _logit_root(self, covariance: Tensor, link: Link) -> Tensor:
+    def _logit_root(self, covariance: Tensor, link: Quadrature) -> Tensor:
         """(n, width, width) -> A (n, C, D), a root of the logits' covariance up to a shift."""
 
     @abstractmethod
@@ -42,14 +42,18 @@ class Discrete(FoldedLikelihood):
     def _plain(self, f: Tensor, layout: OutputLayout) -> Fields:
         return {"logits": self._as_logits(f)}
 
-    def _predict(self, f: Tensor, covariance: Tensor, layout: OutputLayout, link: Link) -> Fields:
+    def _predict(
+        self, f: Tensor, covariance: Tensor, layout: OutputLayout, link: Quadrature
+    ) -> Fields:
         return self._fields(*self._classify(f, covariance, link), layout)
 
-    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Quadrature) -> Tensor:
         log_probs = self._classify(f, covariance, link, entropy=False)[0].double()
         return self._log_prob(self._as_outputs(log_probs), y)
 
-    def _log_predictives(self, f: Tensor, covariances: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictives(
+        self, f: Tensor, covariances: Tensor, y: Tensor, link: Quadrature
+    ) -> Tensor:
         f, y = (torch.cat([each] * len(covariances)) for each in (f, y))
         return self._log_predictive(f, covariances.flatten(0, 1), y, link).view(
             len(covariances), -1
@@ -85,7 +89,13 @@ class Discrete(FoldedLikelihood):
         return self._fields(log_probs, information, layout)
 
     def _adjusted_log_prob(
-        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, y: Tensor, link: Link
+        self,
+        f: Tensor,
+        spread: Tensor,
+        novelty: Tensor,
+        by: Adjustment,
+        y: Tensor,
+        link: Quadrature,
     ) -> Tensor:
         return self._log_prob(self._as_outputs(self._tempered(f, spread, novelty, by)), y).sum()
 
@@ -110,7 +120,7 @@ class Discrete(FoldedLikelihood):
         return among.sum(dim=2, keepdim=True)
 
     def _classify(
-        self, f: Tensor, covariance: Tensor, link: Link, entropy: bool = True
+        self, f: Tensor, covariance: Tensor, link: Quadrature, entropy: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Log-probabilities (batch, positions, C) and mutual information (batch, positions)."""
         logits, covariance = self._as_logits(f.flatten(0, 1)), covariance.flatten(0, 1)

@@ -21,7 +21,7 @@ from ..types import Numbers
 from .adjustment import FOR_REAL_TARGETS, Adjustment
 from .axes import squeezed
 from .base import Fields, FoldedLikelihood
-from .links import Link
+from .links import Quadrature
 from .targets import aligned, targets_of
 
 LOG_TWO_PI = math.log(2 * math.pi)
@@ -104,10 +104,12 @@ class Gaussian(FoldedLikelihood):
         noises = (self._factor * self._deviations(layout, f.device)).square().expand_as(f)
         return real_fields(f, variances, noises, layout)
 
-    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Quadrature) -> Tensor:
         return self._log_predictives(f, covariance[None], y, link)[0]
 
-    def _log_predictives(self, f: Tensor, covariances: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictives(
+        self, f: Tensor, covariances: Tensor, y: Tensor, link: Quadrature
+    ) -> Tensor:
         total = covariances[..., 0, 0] / y[..., 1].square() + self._factor**2
         return self._log_normaliser(y) - (total.log() + self._squares(f, y) / total).sum(dim=-1) / 2
 
@@ -118,7 +120,13 @@ class Gaussian(FoldedLikelihood):
         return real_fields(f, by.widened(spread[..., 0], noises, novelty), noises, layout)
 
     def _adjusted_log_prob(
-        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, y: Tensor, link: Link
+        self,
+        f: Tensor,
+        spread: Tensor,
+        novelty: Tensor,
+        by: Adjustment,
+        y: Tensor,
+        link: Quadrature,
     ) -> Tensor:
         variances = by.widened(spread[..., 0], (self._factor * y[..., 1:]).square(), novelty)
         return self._log_predictive(f, variances.unsqueeze(3), y, link).sum()
@@ -190,7 +198,13 @@ class _HeldNoise(Gaussian):
         return self._scaled(by)._adjusted(f, spread, novelty, by, layout)
 
     def _adjusted_log_prob(
-        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, y: Tensor, link: Link
+        self,
+        f: Tensor,
+        spread: Tensor,
+        novelty: Tensor,
+        by: Adjustment,
+        y: Tensor,
+        link: Quadrature,
     ) -> Tensor:
         return self._scaled(by)._adjusted_log_prob(f, spread, novelty, by, y, link)
 

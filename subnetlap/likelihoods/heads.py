@@ -19,7 +19,7 @@ from ..model.layout import TOGETHER, OutputLayout
 from ..support.devices import CPU, to_float64
 from ..support.ranks import Ranks
 from .base import FoldedLikelihood, View
-from .links import Link
+from .links import Quadrature
 
 _NONE = torch.empty(1, 0, device=CPU)  # the targets of inputs that have none
 
@@ -83,7 +83,7 @@ class Heads(FoldedLikelihood):
     ) -> OutputLayout:
         if not isinstance(shape, JoinedShape):
             return self._joined if shape == self._joined.shape else OutputLayout(shape, TOGETHER)
-        given = self.form.spread("class_dim", class_dim) or [class_dim] * len(self.heads)
+        given = self.form.per_head("class_dim", class_dim) or [class_dim] * len(self.heads)
         heads = []
         for index, (likelihood, own) in enumerate(zip(self.heads, shape.heads, strict=True)):
             batch, axis = with_part(shape.batch, index), self.axes[index] or given[index]
@@ -163,10 +163,12 @@ class Heads(FoldedLikelihood):
     def _draw(self, f: Tensor, layout: OutputLayout, rng: np.random.Generator) -> NoReturn:
         raise NotImplementedError("each view draws its own")
 
-    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Quadrature) -> Tensor:
         return self._log_predictives(f, covariance[None], y, link)[0]
 
-    def _log_predictives(self, f: Tensor, covariances: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictives(
+        self, f: Tensor, covariances: Tensor, y: Tensor, link: Quadrature
+    ) -> Tensor:
         """Each position of each head on its own, as it is predicted."""
         places = self._parts(torch.arange(f.shape[2], device=f.device).view(1, 1, -1))
         terms = []
@@ -178,7 +180,7 @@ class Heads(FoldedLikelihood):
     # The noise
 
     def _with_noise(self, noise_std: Any) -> Self:
-        if (noises := self.form.spread("noise_std", noise_std)) is None:
+        if (noises := self.form.per_head("noise_std", noise_std)) is None:
             anywhere = any(head._has_noise for head in self.heads)
             noises = [noise_std if head._has_noise or not anywhere else None for head in self.heads]
         heads = []

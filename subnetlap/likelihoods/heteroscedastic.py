@@ -15,7 +15,7 @@ from .adjustment import FOR_REAL_TARGETS, Adjustment
 from .axes import axis_of_pairs, halved
 from .base import Fields, FoldedLikelihood
 from .gaussian import LOG_TWO_PI, real_fields
-from .links import Link
+from .links import Quadrature
 from .targets import aligned, targets_of
 
 _MOST_LOG_NOISE_VARIANCE = 20.0  # a wide prior's would overflow far from the data
@@ -71,7 +71,7 @@ class Heteroscedastic(FoldedLikelihood):
     ) -> Fields:
         return real_fields(*_moments(f, variances), layout)
 
-    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Link) -> Tensor:
+    def _log_predictive(self, f: Tensor, covariance: Tensor, y: Tensor, link: Quadrature) -> Tensor:
         mean, spread, noise = _moments(f, covariance.diagonal(dim1=2, dim2=3))
         return self._log_prob(torch.cat([mean, (spread + noise).log()], dim=2), y)
 
@@ -81,7 +81,13 @@ class Heteroscedastic(FoldedLikelihood):
         return real_fields(*_adjusted_moments(f, spread, novelty, by), layout)
 
     def _adjusted_log_prob(
-        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, y: Tensor, link: Link
+        self,
+        f: Tensor,
+        spread: Tensor,
+        novelty: Tensor,
+        by: Adjustment,
+        y: Tensor,
+        link: Quadrature,
     ) -> Tensor:
         mean, variances, noises = _adjusted_moments(f, spread, novelty, by)
         return self._log_prob(torch.cat([mean, (variances + noises).log()], dim=2), y).sum()

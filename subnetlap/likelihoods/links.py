@@ -17,7 +17,7 @@ _SOBOL_DIMENSIONS = 21201
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class Quadrature:
     """How a Gaussian over the outputs is averaged out."""
 
     dtype: torch.dtype

@@ -113,7 +113,7 @@ def served_link(
     link: ServedLink
     if isinstance(likelihood, Discrete):
         link = ClassLink(likelihood, by)
-        link.keep(points=None if by else links.Link(dtype).points(width, device))
+        link.keep(points=None if by else links.Quadrature(dtype).points(width, device))
     elif isinstance(likelihood, Gaussian):
         link = GaussianLink(likelihood, by)
         scale = by.scale if by and not likelihood._has_noise else 1.0  # one of several heads

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..errors import SubnetlapError
 from ..support.checksums import sums_of_blocks
 from ..support.devices import require_values
-from ..support.fast_hash import glance
+from ..support.fast_hash import fast_hash
 from ..support.torch_internals import COMPILED_CHILD, non_persistent_buffers
 from .inventory import Inventory
 
@@ -51,7 +51,7 @@ class Fingerprint:
     def changed_since(self, found: Inventory) -> str | None:
         """`changed_in` for the model as it is now. Every value is read, once if all is well."""
         state = dict(_values([*found.named_parameters, *found.named_buffers]))
-        if (seen := (list(state), glance(list(state.values())))) in self._matched:
+        if (seen := (list(state), fast_hash(list(state.values())))) in self._matched:
             return None
         if (changed := self.changed_in(Fingerprint.of(found.model))) is None:
             self._matched[:] = [seen]

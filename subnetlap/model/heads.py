@@ -76,7 +76,7 @@ class HeadForm:
                 )
         return found
 
-    def spread(self, name: str, value: Any) -> list[Any] | None:
+    def per_head(self, name: str, value: Any) -> list[Any] | None:
         """A setting for each head, None where it has none. None if it is one for all of them."""
         if self.length is None and isinstance(value, Mapping) and value.keys() <= set(self.keys):
             return [value.get(key) for key in self.keys]

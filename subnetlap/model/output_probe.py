@@ -35,7 +35,7 @@ Sketch = Any  # of an input, in JSON's types; "opaque" holds a value that a file
 
 
 @dataclass(frozen=True, eq=False)
-class Witness:
+class OutputProbe:
     arguments: Sketch
     shape: list[int]  # of the example's output
     outputs: list[float]  # evenly spaced among them
@@ -43,7 +43,7 @@ class Witness:
     _passed: list[int] = field(default_factory=list)  # the signature of the model that last did
 
     @classmethod
-    def of(cls, sandbox: Sandbox, arguments: Sketch, epsilon: float) -> "Witness | None":
+    def of(cls, sandbox: Sandbox, arguments: Sketch, epsilon: float) -> "OutputProbe | None":
         """None if the model does not take a made-up example."""
         if any(vars(module).get("cached") is True for module in sandbox.modules):
             return None  # PyG's layers then read the example's edges only if they have never run
@@ -79,7 +79,7 @@ class Witness:
         return {key: getattr(self, key) for key in ("arguments", "shape", "outputs", "tolerance")}
 
     @classmethod
-    def restored(cls, saved: Mapping[str, Any]) -> "Witness":
+    def restored(cls, saved: Mapping[str, Any]) -> "OutputProbe":
         _make_up(saved["arguments"], torch.device("meta"))  # a damaged sketch fails here
         shape, outputs = list(map(int, saved["shape"])), list(map(float, saved["outputs"]))
         return cls(saved["arguments"], shape, outputs, float(saved["tolerance"]))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import SubnetlapError
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout
-from ..structures.base import Saved
+from ..support.saved import Saved
 
 # Of the standardised scores: the profile's distance, the variances' ratio, and where there are
 # input factors, the last layer's score and the mean of all layers'.
@@ -25,7 +25,7 @@ OTHER_AXES = (
 )
 
 
-class Signs(NamedTuple):
+class NoveltyFeatures(NamedTuple):
     """What is measured of n examples or positions, in float64."""
 
     scores: Tensor  # (n, 1 or 3), each higher for a less familiar input
@@ -40,10 +40,10 @@ class Signs(NamedTuple):
         f: Tensor,
         spreads: Tensor,
         layers: Tensor | None,
-    ) -> "Signs":
+    ) -> "NoveltyFeatures":
         """`spreads` (2, batch, positions, g, g) are at the weak and the reference prior.
 
-        `layers` (batch, L, 2) is `Posterior.input_scores`. Only `spreads` needs a backward pass.
+        `layers` (batch, L, 2) is `Covariance.input_scores`. Only `spreads` needs a backward pass.
         """
         sizes = per_novelty(traces(spreads).movedim(0, 2), layout).clamp(min=TINY).log()
         ratio = sizes[:, :1] - sizes[:, 1:]
@@ -56,13 +56,13 @@ class Signs(NamedTuple):
         profile = torch.cat([layers.flatten(1), outline], dim=1)
         return cls(torch.cat([ratio, last, mean], dim=1), profile, classes)
 
-    def rows(self, which: Tensor) -> "Signs":
-        return Signs(*(each[which] for each in self))
+    def rows(self, which: Tensor) -> "NoveltyFeatures":
+        return NoveltyFeatures(*(each[which] for each in self))
 
 
 @dataclass(frozen=True, eq=False)
 class Novelty:
-    """Turns `Signs` into one score, with mean 0 and deviation 1 on the calibration data."""
+    """Turns features into one score, with mean 0 and deviation 1 on the calibration data."""
 
     profile_moments: Tensor  # (2, d): means and deviations
     classes: Tensor  # (c,), sorted: those that were predicted for calibration examples
@@ -72,7 +72,7 @@ class Novelty:
     weights: Tensor  # (scores,)
 
     @classmethod
-    def fit(cls, signs: Signs, examples: Tensor) -> tuple[Self, Tensor]:
+    def fit(cls, signs: NoveltyFeatures, examples: Tensor) -> tuple[Self, Tensor]:
         """Also the signs' own novelty, as if they were new. `examples` (n,) numbers their owners.
 
         A profile is closer to a mean that it helped to make, so distances are taken across folds.
@@ -91,7 +91,7 @@ class Novelty:
         )
         return fitted, total / deviation
 
-    def __call__(self, signs: Signs) -> Tensor:
+    def __call__(self, signs: NoveltyFeatures) -> Tensor:
         """(n,)."""
         if signs.profile.shape[1] != self.profile_moments.shape[1]:
             raise SubnetlapError(OTHER_AXES)
@@ -114,7 +114,7 @@ class Novelty:
         return cls(*(each.to(device) for each in tensors))
 
     @classmethod
-    def _of_profiles(cls, signs: Signs) -> Self:
+    def _of_profiles(cls, signs: NoveltyFeatures) -> Self:
         moments = _moments(signs.profile)
         profile = _standardised(signs.profile, moments)
         classes, index, counts = signs.classes.unique(return_inverse=True, return_counts=True)
@@ -126,7 +126,7 @@ class Novelty:
         whitener = torch.linalg.inv(torch.linalg.cholesky(covariance)).T
         return cls(moments, classes, means, whitener, moments.new_empty(0), moments.new_empty(0))
 
-    def _distances(self, signs: Signs) -> Tensor:
+    def _distances(self, signs: NoveltyFeatures) -> Tensor:
         """The logarithm of the squared Mahalanobis distance from the class's mean profile."""
         place = torch.searchsorted(self.classes, signs.classes).clamp(max=self.classes.shape[0] - 1)
         means = self.class_means[place] * (self.classes[place] == signs.classes).unsqueeze(1)

@@ -11,9 +11,9 @@ from ..errors import SubnetlapError
 from ..likelihoods.base import FoldedLikelihood
 from ..model.fingerprint import Fingerprint
 from ..model.known_inputs import KnownInputs
-from ..model.output_probe import Witness
+from ..model.output_probe import OutputProbe
 from ..model.output_reader import OutputReader
-from ..structures.base import Posterior, Structure
+from ..structures.base import Covariance, Structure
 from ..subnet import Subnet
 from .curvature import CurvatureSpec
 from .prior import Prior
@@ -47,7 +47,7 @@ class FitState:
     temperature: float
     totals: Totals = Totals()
     arity: int = 0  # of the training data, as in `ModelCall`
-    witness: Witness | None = None  # of the function that was fitted
+    output_probe: OutputProbe | None = None  # of the function that was fitted
     reasons: tuple[str, ...] = ()  # what was chosen for the user, and why
     # `totals.squares` by output, in the noise's shape on the CPU, if the curvature is kept so too.
     residual_squares: Tensor | None = None
@@ -62,8 +62,8 @@ class FitState:
         self.curvature.check_prior(self.prior.precision)
 
     @cached_property
-    def posterior(self) -> Posterior[Any]:
-        return self.curvature.posterior(self.scale_at(self.noise), self.prior.precision)
+    def covariance(self) -> Covariance[Any]:
+        return self.curvature.covariance(self.scale_at(self.noise), self.prior.precision)
 
     @property
     def mean(self) -> Tensor:
@@ -98,7 +98,7 @@ class FitState:
             )
 
     def log_evidence(self) -> float:
-        complexity = float(self.prior.penalties(self.mean).sum()) + self.posterior.log_det_ratio()
+        complexity = float(self.prior.penalties(self.mean).sum()) + self.covariance.log_det_ratio()
         return self.log_likelihood(self.noise) - complexity / 2
 
     def with_likelihood(self, likelihood: FoldedLikelihood) -> "FitState":
@@ -132,5 +132,5 @@ class FitState:
         """With another level of prior and noise, keeping the decompositions made so far."""
         other = replace(self, prior=self.prior.scaled(prior_factor))
         other = other.with_likelihood(self.likelihood._at_noise_factor(noise))
-        vars(other)["posterior"] = self.posterior.rescaled(self.scale_at(noise), prior_factor)
+        vars(other)["covariance"] = self.covariance.rescaled(self.scale_at(noise), prior_factor)
         return other

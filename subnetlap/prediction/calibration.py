@@ -10,9 +10,9 @@ from ..decisions.guarantees import Guarantees
 from ..likelihoods.adjustment import Adjustment
 from ..likelihoods.base import Fields, FoldedLikelihood
 from ..model.layout import OutputLayout
-from ..novelty.scores import Novelty, Signs, as_field
+from ..novelty.scores import Novelty, NoveltyFeatures, as_field
 from ..posterior.state import FitState
-from ..structures.base import Saved
+from ..support.saved import Saved
 from .closed_form.calibration import ForwardOnly
 
 
@@ -26,7 +26,7 @@ class Calibration:
     rival_scale: float = 1.0  # the plain network's best on the same data, for `evaluate`
     forward_only: ForwardOnly | None = None  # for `to_module(backward=False)`
 
-    def novelty_of(self, signs: Signs, layout: OutputLayout) -> Tensor:
+    def novelty_of(self, signs: NoveltyFeatures, layout: OutputLayout) -> Tensor:
         """`Prediction.novelty`."""
         return as_field(self.novelty(signs), layout)
 

@@ -17,11 +17,11 @@ from ..jacobians.directions import Directions
 from ..jacobians.planning.sizes import RowRequest
 from ..jacobians.rows import Rows
 from ..likelihoods.base import Fields
-from ..likelihoods.links import Link, default_points
+from ..likelihoods.links import Quadrature, default_points
 from ..model.layout import TOGETHER, OutputLayout
-from ..novelty.scores import Signs, as_field, is_flat, share_of_prior
+from ..novelty.scores import NoveltyFeatures, as_field, is_flat, share_of_prior
 from ..posterior.state import FitState
-from ..structures.base import Posterior
+from ..structures.base import Covariance
 from ..support.devices import CPU, float64_device, send, to_float64
 from ..support.memory import require_memory
 from .calibration import Calibration
@@ -38,7 +38,7 @@ _NO_COVARIANCE = 'Pass link="sampled" and covariance=False, whose cost grows onl
 class Linearised:
     session: Session
     state: FitState
-    link: Link
+    link: Quadrature
     collector: Collector
     top_k: int | None
     joint: bool
@@ -61,7 +61,7 @@ class Linearised:
                 raise SubnetlapError("joint=True needs outputs of one shape; pad the inputs alike.")
             cure = "Predict fewer examples at once."
             require_memory(24 * len(order) ** 2, like.device, "The joint covariance", cure)
-            joint = self.state.posterior.joint(self._kept).to(like.dtype).to(like.device)
+            joint = self.state.covariance.between(self._kept).to(like.dtype).to(like.device)
             fields["joint_covariance"] = joint[order][:, order].reshape(*like.shape, *like.shape)
         return fields
 
@@ -119,7 +119,7 @@ class Linearised:
             engine_k = max(engine_k, spec.likelihood._probe_count(layout.width) + 1)
         width = min(engine_k + 1, layout.width) if engine_k else blocks.width
         cure = _FEWER if spec.likelihood._is_softmax else _NO_COVARIANCE
-        request = covariance_request(self.state.posterior, blocks, width, self.session, 4, cure)
+        request = covariance_request(self.state.covariance, blocks, width, self.session, 4, cure)
         request = replace(request, counts_positions=bool(self.calibration) and flat)
 
         def choose_directions(outputs: Tensor, _: slice) -> Directions:
@@ -132,7 +132,7 @@ class Linearised:
             head = None
             # A graph's last layer may see one node for this example and several for the next.
             if flat and not self.calibration and not group.is_whole:
-                head = self.state.posterior.head_score(chunk.first, math.prod(layout.shape))
+                head = self.state.covariance.last_layer_score(chunk.first, math.prod(layout.shape))
             covariances = self._covariances(chunk, blocks, width, with_prior=head is None)
             covariance, summary, top = covariances[0], None, None
             if head is None:
@@ -188,17 +188,17 @@ class Linearised:
         return torch.cat(pieces, dim=2)
 
     def _solver(self, with_prior: bool) -> Callable[[Rows, int], Tensor]:
-        posterior = self.state.posterior
+        covariance = self.state.covariance
         if self.calibration:
-            values = [(posterior.ridge, *self.calibration.ridges), (posterior.scale, 1.0, 1.0)]
+            values = [(covariance.ridge, *self.calibration.ridges), (covariance.scale, 1.0, 1.0)]
             table = torch.tensor(values, dtype=torch.float64, device=CPU)
-            ridges, scales = send(table, posterior.device)
+            ridges, scales = send(table, covariance.device)
             return lambda rows, width: (
-                posterior.sweep(rows, width, ridges) / scales.view(3, 1, 1, 1)
+                covariance.sweep(rows, width, ridges) / scales.view(3, 1, 1, 1)
             )
         if with_prior:
-            return posterior.with_prior
-        return lambda rows, width: posterior.covariance(rows, width)[None]
+            return covariance.with_prior
+        return lambda rows, width: covariance.diagonal_blocks(rows, width)[None]
 
     def _spreads(
         self,
@@ -221,8 +221,8 @@ class Linearised:
     def _novelty(self, rows: Rows, f: Tensor, spreads: Tensor, layout: OutputLayout) -> Tensor:
         if not self.calibration:
             return as_field(share_of_prior(spreads[0], spreads[1], layout), layout)
-        layers = self.state.posterior.input_scores(rows) if is_flat(layout) else None
-        signs = Signs.of(self.state.likelihood, layout, f, spreads[1:], layers)
+        layers = self.state.covariance.input_scores(rows) if is_flat(layout) else None
+        signs = NoveltyFeatures.of(self.state.likelihood, layout, f, spreads[1:], layers)
         return self.calibration.novelty_of(signs, layout)
 
     def _all_outputs(
@@ -279,7 +279,7 @@ class Linearised:
 
 
 def covariance_request(
-    posterior: Posterior[Any],
+    covariance: Covariance[Any],
     layout: OutputLayout,
     width: int,
     session: Session,
@@ -291,7 +291,7 @@ def covariance_request(
     what = f"The covariance of {width:,} classes at {layout.positions:,} positions"
     require_memory(example_bytes, float64_device(session.sandbox.device), what, cure)
     return RowRequest(
-        layout.positions * width, width, posterior.row_bytes, example_bytes, keeps_sides=True
+        layout.positions * width, width, covariance.row_bytes, example_bytes, keeps_sides=True
     )
 
 

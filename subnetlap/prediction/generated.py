@@ -14,7 +14,7 @@ from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..likelihoods.base import Fields
-from ..likelihoods.links import Link
+from ..likelihoods.links import Quadrature
 from ..model.unwrapping import innermost
 from ..posterior.state import FitState
 from ..support.devices import CPU
@@ -39,7 +39,7 @@ def predict_generated(
         raise SubnetlapError('predict_generated needs a fit with the likelihood "next_token".')
     generated = Generated.of(session.sandbox.model, result, prompt)
     collector = AnswerCollector(generated, session.dtype, session.sandbox.device)
-    link = Link(session.dtype, samples=samples)
+    link = Quadrature(session.dtype, samples=samples)
     reader = Linearised(session, state, link, collector, None, False, calibration, adjusts=True)
     # The guarantees speak of text like the calibration data's, which the model's own is not.
     return Prediction(reader.predict(read(generated.inputs)))

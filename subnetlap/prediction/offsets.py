@@ -21,7 +21,7 @@ class Offsets:
     def __init__(
         self, state: FitState, count: int, seed: Seed, dtype: torch.dtype, memory_limit: int
     ) -> None:
-        self.posterior, self.size, self.count = state.posterior, len(state.subnet), count
+        self.covariance, self.size, self.count = state.covariance, len(state.subnet), count
         self.seed, self.dtype = resolve_seed(seed), dtype
         affordable = memory_limit // (_BLOCK_SHARE * self.size * dtype.itemsize)
         self.block = max(1, min(count, affordable))
@@ -37,14 +37,14 @@ class Offsets:
         """(count, S)."""
         what = f"{self.count:,} samples of {self.size:,} weights"
         needed = self.count * self.size * self.dtype.itemsize
-        require_memory(needed, self.posterior.device, what, "Draw fewer at once.")
+        require_memory(needed, self.covariance.device, what, "Draw fewer at once.")
         return next(self._blocks(self.count))
 
     def _blocks(self, length: int) -> Iterator[Tensor]:
-        rng, device = generator(self.seed), self.posterior.device
+        rng, device = generator(self.seed), self.covariance.device
         buffer = torch.empty(length, self.size, dtype=self.dtype, device=device)
         for start in range(0, self.count, length):
             block = buffer[: self.count - start]
             for some in block.split(self._at_once):
-                some.copy_(self.posterior.correlate(normal(rng, tuple(some.shape), device)))
+                some.copy_(self.covariance.root_matmul(normal(rng, tuple(some.shape), device)))
             yield block

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data.batches import Batch
 from ..jacobians.differentiator import Session
 from ..likelihoods.base import Fields, FoldedLikelihood
-from ..likelihoods.links import Link, entropy_of, logit_root
+from ..likelihoods.links import Quadrature, entropy_of, logit_root
 from ..model.layout import OutputLayout
 from ..posterior.state import FitState
 from ..support.devices import to_float64
@@ -29,7 +29,7 @@ def takes_all_classes(layout: OutputLayout, k: int) -> bool:
 
 
 def from_all_classes(
-    likelihood: FoldedLikelihood, f: Tensor, covariance: Tensor, classes: Tensor, link: Link
+    likelihood: FoldedLikelihood, f: Tensor, covariance: Tensor, classes: Tensor, link: Quadrature
 ) -> Fields:
     """Folded fields from the whole covariance, (batch, positions, C, C)."""
     layout = OutputLayout(tuple(f.shape[1:]), 2)
@@ -54,7 +54,7 @@ class Correction:
 
     @classmethod
     def of(
-        cls, session: Session, state: FitState, group: Batch, k: int, link: Link
+        cls, session: Session, state: FitState, group: Batch, k: int, link: Quadrature
     ) -> "Correction":
         layout = state.spec.for_outputs(session.output_shape(group))[1]
         bounds = _ITS_DRAWS if weight_count(session) > _LARGE_MODEL else _DRAWS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ..posterior.state import FitState
-from ..structures.base import Saved
+from ..support.saved import Saved
 from .calibration import Calibration
 
 
@@ -16,8 +16,8 @@ def view_states(state: FitState) -> list[FitState]:
         spec = replace(state.spec, likelihood=view.likelihood, class_dim=view.class_dim)
         arity = state.arity // 2 if state.output.pairs and not output.pairs else state.arity
         changes = {"spec": spec, "output": output, "arity": arity}
-        states.append(replace(state, witness=None, residual_squares=None, **changes))  # type: ignore[arg-type]
-        vars(states[-1])["posterior"] = state.posterior
+        states.append(replace(state, output_probe=None, residual_squares=None, **changes))  # type: ignore[arg-type]
+        vars(states[-1])["covariance"] = state.covariance
     return states
 
 

@@ -19,7 +19,7 @@ from ..support.torch_internals import MODULE_BOOKKEEPING, Convertible, tree_flat
 FIELDS = ("mean", "variance", "probs", "total_variance", "novelty")
 
 
-class Predictor(Convertible):
+class ServedModule(Convertible):
     exportable: bool
 
     def __init__(self, model: nn.Module) -> None:
@@ -38,7 +38,7 @@ class Predictor(Convertible):
     def _take_signature(self) -> None:
         """The model's, by which torch.export names the inputs and matches `dynamic_shapes`."""
 
-        def forward(self: Predictor, *args: Any, **kwargs: Any) -> Any:
+        def forward(self: ServedModule, *args: Any, **kwargs: Any) -> Any:
             return type(self).forward(self, *args, **kwargs)
 
         with suppress(TypeError, ValueError):  # TorchScript has none

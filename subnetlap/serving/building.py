@@ -25,9 +25,9 @@ from ..subnet import parts_of
 from ..support.devices import CPU
 from ..support.lock import locked
 from ..support.modes import own_modes
-from .base import Predictor, private_copy, require_no_use_of
-from .direct import DirectPredictor
-from .general import GeneralPredictor, Laplace
+from .base import ServedModule, private_copy, require_no_use_of
+from .direct import TraceableModule
+from .general import GeneralModule, Laplace
 from .summary import Summary
 
 _NO_DATA = 1e18  # a ridge beside which no curvature counts
@@ -35,18 +35,18 @@ _MOVED = "its mean has moved, and the model's weights cannot stand for that"
 _NO_EXAMPLE = "no example showed which layer is last; pass one as to_module(example=)"
 
 
-def to_module(laplace: Laplace, backward: bool, example: Any) -> Predictor:
+def to_module(laplace: Laplace, backward: bool, example: Any) -> ServedModule:
     model = laplace._differentiator.model
     with own_modes(), locked():
         with laplace._session():  # the one check that the model is still that of the fit
             call = _example(laplace, example)
         originals = list(chain(model.parameters(), model.buffers()))
-        general = GeneralPredictor(private_copy(model), laplace)
-        found: Predictor | str = _NO_EXAMPLE
+        general = GeneralModule(private_copy(model), laplace)
+        found: ServedModule | str = _NO_EXAMPLE
         if call is None:
             general.check_on_first_call(originals)
         elif changed := _changed_by_call(general, batch := general.as_batch(*call), originals):
-            general = GeneralPredictor(private_copy(model), laplace)
+            general = GeneralModule(private_copy(model), laplace)
             found = f"the model's forward changes its own {changed}"
         elif laplace._state.likelihood._views():
             found = "not every head is a last layer that holds the whole subnet"
@@ -54,7 +54,7 @@ def to_module(laplace: Laplace, backward: bool, example: Any) -> Predictor:
             found = _exact(general, batch, laplace)
             if isinstance(found, str) and not backward:
                 found = _forward_only(general, batch, found)
-    if isinstance(found, Predictor):
+    if isinstance(found, ServedModule):
         return found
     if not backward:
         raise UnsupportedModelError(f"backward=False is not possible, as {found}.")
@@ -66,13 +66,11 @@ def _example(laplace: Laplace, given: Any) -> tuple[tuple[Any, ...], dict[str, A
     """The arguments of one call. By default the fit's made-up ones, which need no data."""
     if given is not None:
         return next(laplace._inputs(given, "Serve"))[:2].arguments()
-    witness = laplace._state.witness
-    return None if witness is None else witness.made_up_call()
+    output_probe = laplace._state.output_probe
+    return None if output_probe is None else output_probe.made_up_call()
 
 
-def _changed_by_call(
-    general: GeneralPredictor, batch: Batch, originals: list[Tensor]
-) -> str | None:
+def _changed_by_call(general: GeneralModule, batch: Batch, originals: list[Tensor]) -> str | None:
     model, before = general.model, Fingerprint.of(general.model)
     with modules_restored(model):
         require_no_use_of(
@@ -81,7 +79,7 @@ def _changed_by_call(
         return before.changed_in(Fingerprint.of(model))
 
 
-def _exact(general: GeneralPredictor, batch: Batch, original: Laplace) -> Predictor | str:
+def _exact(general: GeneralModule, batch: Batch, original: Laplace) -> ServedModule | str:
     """The tensor code for a last layer, or why there is none."""
     state: FitState = original._state
     calibration: Calibration | None = original._calibration
@@ -95,14 +93,14 @@ def _exact(general: GeneralPredictor, batch: Batch, original: Laplace) -> Predic
         return "predict estimates the variances of so large a vocabulary from draws of the weights"
     if any(profile.branches for profile in profiles):
         return "the model branches on its values, and so must see one example at a time"
-    by, posterior = calibration.adjustment if calibration else None, state.posterior
-    if (link := served_link(state.likelihood, by, layout.width, dtype, posterior.device)) is None:
+    by, covariance = calibration.adjustment if calibration else None, state.covariance
+    if (link := served_link(state.likelihood, by, layout.width, dtype, covariance.device)) is None:
         return "its likelihood has no form in plain tensor code"
-    others = [(_NO_DATA, posterior.level / _NO_DATA)]
+    others = [(_NO_DATA, covariance.level / _NO_DATA)]
     others = [(ridge, 1.0) for ridge in calibration.ridges] if calibration else others
     try:
         reads = _reads(state, found) if calibration else "first"
-        last = found.reader(state, [(posterior.ridge, posterior.scale), *others], dtype, reads)
+        last = found.reader(state, [(covariance.ridge, covariance.scale), *others], dtype, reads)
     except TooLargeError:
         return "the last layer's closed form does not fit in memory"
     if (model := _at_mean(general.model, state, found)) is None:
@@ -111,7 +109,7 @@ def _exact(general: GeneralPredictor, batch: Batch, original: Laplace) -> Predic
         state.spec.class_dim, link, calibration.novelty if calibration else None, last
     )
     positions = [part.position for part in found.layer.parts]
-    module = DirectPredictor(model, state.output, len(layout.shape) + 1, summary, positions)
+    module = TraceableModule(model, state.output, len(layout.shape) + 1, summary, positions)
     wanted = general(*(call := batch.arguments())[0], **call[1])
     try:
         module.learn_from(batch)
@@ -120,10 +118,10 @@ def _exact(general: GeneralPredictor, batch: Batch, original: Laplace) -> Predic
         return f"a forward pass alone fails on an example ({error})"
 
 
-def _forward_only(general: GeneralPredictor, batch: Batch, why_not_exact: str) -> Predictor | str:
+def _forward_only(general: GeneralModule, batch: Batch, why_not_exact: str) -> ServedModule | str:
     state: FitState = general.laplace._state
     calibration: Calibration | None = general.laplace._calibration
-    layers = {each.positions[0]: each for each in layers_with_inputs(state.posterior)}
+    layers = {each.positions[0]: each for each in layers_with_inputs(state.covariance)}
     if state.shift is not None:
         return _MOVED
     if not layers:
@@ -151,11 +149,11 @@ def _forward_only(general: GeneralPredictor, batch: Batch, why_not_exact: str) -
         weights = session.sandbox.constants
         scorers = [(at, LayerScorer(layers[at], dtype, weights[at].device)) for at in own.layers]
     likelihood = state.likelihood._at_noise_factor(own.noise)
-    link = served_link(likelihood, own.adjustment, layout.width, dtype, state.posterior.device)
+    link = served_link(likelihood, own.adjustment, layout.width, dtype, state.covariance.device)
     if link is None:
         return "its likelihood has no form in plain tensor code"
     summary, axes = Summary(state.spec.class_dim, link, own.novelty, last), len(layout.shape) + 1
-    module = DirectPredictor(general.model, state.output, axes, summary, positions, scorers)
+    module = TraceableModule(general.model, state.output, axes, summary, positions, scorers)
     module.learn_from(batch)
     mean = general(*(call := batch.arguments())[0], **call[1])["mean"]
     return _disagreement(module, batch, {"mean": mean}) or module

@@ -16,11 +16,11 @@ from ..prediction.closed_form.reading import Reading, Watching, argument_names, 
 from ..prediction.closed_form.tail import Trace
 from ..support.lock import locked
 from ..support.torch_internals import own_children, own_parameters
-from .base import Predictor
+from .base import ServedModule
 from .summary import Seen, Summary
 
 
-class DirectPredictor(Predictor):
+class TraceableModule(ServedModule):
     """Without `layers`, the whole posterior is in the last layer, and the result is `predict`'s."""
 
     exportable = True

@@ -17,7 +17,7 @@ from ..likelihoods.discrete import MASKED_GAP, MOST_HEAT, MOST_UNIFORM, OUTLINE_
 from ..likelihoods.served import ClassLink, GaussianLink, ServedLink
 from ..novelty.scores import TINY
 from ..prediction.closed_form.last_layer import LastLayerReader, features_of
-from ..structures.last_layer import SHORTEST, Covariances, Head
+from ..structures.last_layer import SHORTEST, ClosedForm, OutputCovariances
 from ..support.torch_internals import (
     function_modes,
     in_forward_mode,
@@ -44,7 +44,7 @@ def fits(link: ServedLink, last: LastLayerReader) -> bool:
 def predicted(
     outputs: Tensor,
     rows: Tensor,
-    head: Head,
+    head: ClosedForm,
     link: ServedLink,
     novelty: ServedNovelty | None,
 ) -> Fields | None:
@@ -81,7 +81,11 @@ def _is_plain(outputs: Tensor, rows: Tensor) -> bool:
 
 
 def _of_classes(
-    f: Array, every: Covariances, sums: Array | None, link: ClassLink, novelty: ServedNovelty | None
+    f: Array,
+    every: OutputCovariances,
+    sums: Array | None,
+    link: ClassLink,
+    novelty: ServedNovelty | None,
 ) -> dict[str, Array] | None:
     count, matrices = f.shape[1], _matrices(every)
     variances = matrices.diagonal(0, 2, 3)
@@ -100,7 +104,7 @@ def _of_classes(
 
 
 def _of_values(
-    every: Covariances,
+    every: OutputCovariances,
     sums: Array | None,
     link: ServedLink,
     novelty: ServedNovelty | None,
@@ -117,7 +121,7 @@ def _of_values(
     return {"variance": variance, "total_variance": (total.T * factor**2).T, "novelty": own}
 
 
-def _matrices(every: Covariances) -> Array:
+def _matrices(every: OutputCovariances) -> Array:
     """(priors, n, C, C)."""
     if every.basis is None or every.gains is None:
         return every.variances().diag_embed().numpy()
@@ -134,7 +138,7 @@ def _share(spreads: Array, sums: Array | None) -> Array:
 def _novelty(
     novelty: ServedNovelty, spreads: Array, sums: Array | None, outline: list[Array], classes: Array
 ) -> Array:
-    """The signs are laid out as by `Signs.of`; the mean over the layers is the one layer's."""
+    """The signs are as in `NoveltyFeatures`; the mean over the layers is the one layer's."""
     _, weak, reference = np.log(spreads)
     if sums is None:
         signs = [weak - reference, weak, reference]

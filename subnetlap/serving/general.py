@@ -26,12 +26,12 @@ from ..support.devices import CPU, devices_of
 from ..support.lock import locked
 from ..support.modes import own_modes
 from ..support.torch_internals import tree_flatten
-from .base import FIELDS, Predictor, require_no_use_of
+from .base import FIELDS, ServedModule, require_no_use_of
 
 Laplace = Any  # which lies above this package
 
 
-class GeneralPredictor(Predictor):
+class GeneralModule(ServedModule):
     """Its state dict and its pickle hold the posterior as the bytes of a saved file."""
 
     exportable = False
@@ -74,7 +74,7 @@ class GeneralPredictor(Predictor):
                 self.laplace = self.laplace.to(self._device)
 
     def get_extra_state(self) -> Tensor:
-        state = replace(self.laplace._state, fingerprint=self._fingerprint, witness=None)
+        state = replace(self.laplace._state, fingerprint=self._fingerprint, output_probe=None)
         with tempfile.TemporaryDirectory() as folder:
             checkpoint.write(path := Path(folder) / "posterior", state, self.laplace._calibration)
             return torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
@@ -144,7 +144,7 @@ def _fields(prediction: Any) -> dict[str, Tensor]:
     return {name: getattr(prediction, name) for name in FIELDS if hasattr(prediction, name)}
 
 
-def _after_loading(module: GeneralPredictor, *_: Any) -> None:
+def _after_loading(module: GeneralModule, *_: Any) -> None:
     if module._loaded is not None:
         with locked(), torch.inference_mode(False):
             module._open(module._loaded)

@@ -6,15 +6,15 @@ from typing import Any
 from torch import nn
 
 from ..model.heads import HeadForm
-from .base import Predictor
+from .base import ServedModule
 
 
-class HeadsPredictor(Predictor):
+class HeadsModule(ServedModule):
     """The heads share one copy of the model, which each of them runs."""
 
     exportable = True
 
-    def __init__(self, form: HeadForm, heads: Sequence[Predictor]) -> None:
+    def __init__(self, form: HeadForm, heads: Sequence[ServedModule]) -> None:
         super().__init__(heads[0].model)
         for head in heads:
             head.model = self.model

@@ -31,7 +31,7 @@ class ServedNovelty(Constants):
         self.keep(usual=torch.cat([novelty.score_moments[0, 1:], means]))
 
     def forward(self, signs: Tensor, classes: Tensor) -> Tensor:
-        """(n,), from the scores and then the profile of `Signs`, side by side."""
+        """(n,), from the scores and then the profile of `NoveltyFeatures`, side by side."""
         matrix, offsets = self.matrix, self.offsets
         if signs.shape[1] != matrix.shape[0]:
             raise SubnetlapError(OTHER_AXES)

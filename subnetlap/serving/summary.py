@@ -8,7 +8,7 @@ from torch import Tensor
 from ..likelihoods.base import Fields
 from ..likelihoods.served import ServedLink
 from ..model.layout import OutputLayout
-from ..novelty.scores import Novelty, Signs, as_field, is_flat, share_of_prior
+from ..novelty.scores import Novelty, NoveltyFeatures, as_field, is_flat, share_of_prior
 from ..prediction.closed_form.last_layer import LastLayerReader, Moments
 from ..prediction.closed_form.tail import Trace
 from ..structures.last_layer import log_sizes
@@ -88,7 +88,7 @@ class Summary(Constants):
             found["variance"] = layout.unfold(moments.variances[0])
         assert self.novelty is not None and moments.sizes is not None
         scores = moments.score if seen.lengths is None else log_sizes(to_float64(seen.lengths))
-        signs = Signs.of(likelihood, layout, f, moments.sizes[1:], scores)
+        signs = NoveltyFeatures.of(likelihood, layout, f, moments.sizes[1:], scores)
         novelty = self.novelty(torch.cat([signs.scores, signs.profile], dim=1), signs.classes)
         by_position = novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)
         spread = moments.spreads(likelihood, slice(1))[0]

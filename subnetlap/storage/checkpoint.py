@@ -13,19 +13,19 @@ from ..likelihoods.saved import describe, restore
 from ..model.calling import ModelCall
 from ..model.fingerprint import Fingerprint
 from ..model.known_inputs import KnownInputs
-from ..model.output_probe import Witness
+from ..model.output_probe import OutputProbe
 from ..model.output_reader import OutputReader
 from ..posterior.curvature import CurvatureSpec
 from ..posterior.prior import Prior, per_weight
 from ..posterior.state import FitState, Totals
 from ..prediction.calibration import Calibration
 from ..prediction.views import ViewCalibrations
-from ..structures.base import Saved
 from ..structures.per_weight import PerWeight
 from ..structures.registry import STRUCTURES
 from ..subnet import Subnet, of_tensors, parameter_shapes, parts_of
 from ..support.devices import CPU, float64_device, is_out_of_memory, refuse_offloaded
 from ..support.numbers import check_values
+from ..support.saved import Saved
 from ..types import FilePath
 from .container import damaged, read_file, write_file
 from .header import first_fault
@@ -43,11 +43,11 @@ def write(path: FilePath, state: FitState, calibration: Calibration | None) -> N
     version = max(version, 2 if updated.header or updated.tensors or inputs else 1)
     calibrated = calibration.saved() if calibration else Saved({}, {})
     weights, outputs = _weights(state, compact=version > 1), _outputs(state)
-    fingerprint, witness = state.fingerprint, state.witness and state.witness.saved()
+    fingerprint, output_probe = state.fingerprint, state.output_probe and state.output_probe.saved()
     header = {
         "fingerprint": {"architecture": fingerprint.architecture, "values": fingerprint.values},
         **({"tensor_digests": fingerprint.tensors} if fingerprint.tensors else {}),
-        **({"witness": witness} if witness else {}),
+        **({"witness": output_probe} if output_probe else {}),
         "subnet": state.subnet.counts,
         "structure": state.curvature.name,
         "may_switch": False,  # every file has these two, though only stored rows set them
@@ -86,7 +86,7 @@ def read(
         state, saved = _build(header, tensors, model, given), Saved(header, tensors)
         call = ModelCall(model, output=output_for(header.get("output"), output))
         state = replace(state, output=state.likelihood._reading(call).output)
-        require_same_output(header.get("output"), state.output, model, state.witness)
+        require_same_output(header.get("output"), state.output, model, state.output_probe)
         if "views" in header:
             return state, cast(Calibration, ViewCalibrations.restore(saved, state))
         return state, Calibration.restore(saved, state) if "calibration" in header else None
@@ -204,7 +204,7 @@ def _build(
         subnet=subnet,
         theta=subnet.split(model)[0].to(CPU),
         fingerprint=_fingerprint(header),
-        witness=Witness.restored(header["witness"]) if "witness" in header else None,
+        output_probe=OutputProbe.restored(header["witness"]) if "witness" in header else None,
         spec=CurvatureSpec(likelihood, header["curvature"], **{k: header[k] for k in _SETTINGS}),
         curvature=curvature,
         prior=_prior(saved, subnet),

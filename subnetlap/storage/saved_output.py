@@ -9,7 +9,7 @@ from torch import nn
 from ..errors import CheckpointError, warn
 from ..model.calling import ModelCall
 from ..model.comparison import gap
-from ..model.output_probe import Witness
+from ..model.output_probe import OutputProbe
 from ..model.output_reader import OutputReader
 from ..model.sandbox import sandboxed
 from ..support.devices import CPU
@@ -28,13 +28,16 @@ def output_for(saved: Mapping[str, Any] | None, given: OutputReader) -> OutputRe
 
 
 def require_same_output(
-    saved: Mapping[str, Any] | None, output: OutputReader, model: nn.Module, witness: Witness | None
+    saved: Mapping[str, Any] | None,
+    output: OutputReader,
+    model: nn.Module,
+    output_probe: OutputProbe | None,
 ) -> None:
     """A function is judged by what it gives for the witness, or without one, by its code."""
     own, looks_alike = OutputReader.restored(saved), output.saved() == saved
     if own is not None and looks_alike:
         return
-    if witness is None and own is None:
+    if output_probe is None and own is None:
         parts = [] if saved is None else saved.get("parts", [saved])
         if not looks_alike or any(part.get("digest") == "" for part in parts):
             warn(
@@ -42,7 +45,7 @@ def require_same_output(
                 "it is, and the model takes no made-up example to compare them on. If it gives "
                 "another tensor, every prediction will be wrong."
             )
-    elif witness is None or not _agrees(witness, ModelCall(model, output=output)):
+    elif output_probe is None or not _agrees(output_probe, ModelCall(model, output=output)):
         cure = "Pass the fit's own" if own is None else "The file holds its own, so pass none"
         raise CheckpointError(
             f"output= does not give the tensor that the posterior was fitted on. {cure}; and if "
@@ -50,10 +53,10 @@ def require_same_output(
         )
 
 
-def _agrees(witness: Witness, call: ModelCall) -> bool:
+def _agrees(output_probe: OutputProbe, call: ModelCall) -> bool:
     with sandboxed(call) as sandbox:
-        found = Witness.of(sandbox, witness.arguments, 0.0)
-    if found is None or found.shape != witness.shape:
+        found = OutputProbe.of(sandbox, output_probe.arguments, 0.0)
+    if found is None or found.shape != output_probe.shape:
         return False
-    both = (torch.tensor(w.outputs, dtype=torch.float64, device=CPU) for w in (witness, found))
-    return gap(*both) <= witness.tolerance
+    both = (torch.tensor(w.outputs, dtype=torch.float64, device=CPU) for w in (output_probe, found))
+    return gap(*both) <= output_probe.tolerance

@@ -1,13 +1,12 @@
 """All that the rest of the package may ask of a structure.
 
 A `Structure` sums rows into the curvature G, merges the ranks' sums, and saves them. Its
-`Posterior` adds a prior, and solves, samples and gives the log-determinant.
+`Covariance` adds a prior, and solves, samples and gives the log-determinant.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -20,29 +19,12 @@ from ..subnet import TensorPart
 from ..support.devices import CPU
 from ..support.memory import require_memory
 from ..support.ranks import Ranks
+from ..support.saved import Saved
 from .per_weight import PerWeight
-from .response import DenseResponse, Freedom, Response
+from .response import DenseResponse, Response, SearchSpace
 
 # From the logarithms of the factors on the groups' priors and of the gains, to a scalar.
 LogDet = Callable[[Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class Saved:
-    """A structure's share of a file: entries of the JSON header, and tensors."""
-
-    header: Mapping[str, Any]
-    tensors: Mapping[str, Tensor]
-
-    def shaped(self, name: str, *shape: int) -> Tensor:
-        if self.tensors[name].shape != shape:
-            raise KeyError(name)
-        return self.tensors[name]
-
-    def under(self, stem: str) -> "Saved":
-        """The tensors whose names begin with `stem`, without it."""
-        own = {k.removeprefix(stem): v for k, v in self.tensors.items() if k.startswith(stem)}
-        return Saved(self.header, own)
 
 
 class Structure(ABC):
@@ -149,13 +131,15 @@ class Structure(ABC):
         return None
 
     @abstractmethod
-    def posterior(self, scale: float, prior: PerWeight) -> "Posterior[Any]": ...
+    def covariance(self, scale: float, prior: PerWeight) -> "Covariance[Any]": ...
 
     def log_det_ratio(self, scale: float, prior: PerWeight, log_factors: Tensor) -> Tensor:
         """log det Ω − Σ log prior, differentiable once in `log_factors` (tensors,) on the prior."""
         fixed = log_factors.detach()
-        posterior = self.posterior(scale, prior.scaled(fixed.exp()))
-        return posterior.log_det_ratio() - posterior.determined() @ (log_factors - fixed)
+        covariance = self.covariance(scale, prior.scaled(fixed.exp()))
+        return covariance.log_det_ratio() - covariance.effective_parameters() @ (
+            log_factors - fixed
+        )
 
     # The file
 
@@ -170,7 +154,7 @@ class Structure(ABC):
 S = TypeVar("S", bound=Structure)
 
 
-class Posterior(ABC, Generic[S]):
+class Covariance(ABC, Generic[S]):
     """The Gaussian around zero with the precision Ω = scale · G + diag(prior).
 
     With prior = level / W for W ≥ 1, Ω = scale · (G + ridge / W) and ridge = level / scale. Tuning
@@ -179,12 +163,12 @@ class Posterior(ABC, Generic[S]):
 
     # Cached properties that no common factor on the prior or the curvature changes.
     scale_free: ClassVar[tuple[str, ...]] = ()
-    correlates_float32: ClassVar[bool] = False  # as well as float64, and then twice as fast
+    root_takes_float32: ClassVar[bool] = False  # as well as float64, and then twice as fast
 
     def __init__(self, curvature: S, scale: float, prior: PerWeight) -> None:
         self.curvature, self.scale, self.prior = curvature, scale, prior
         self.level = prior.range()[1]
-        self.spread = prior.dividing(self.level)  # W
+        self.relative_variances = prior.dividing(self.level)  # W
         self.device = curvature.device
 
     @property
@@ -194,7 +178,7 @@ class Posterior(ABC, Generic[S]):
     @cached_property
     def deviations(self) -> Tensor:
         """W^½, () or (S,), on the posterior's device."""
-        return self.spread.tensor().sqrt().to(self.device)
+        return self.relative_variances.tensor().sqrt().to(self.device)
 
     def rescaled(self, scale: float, prior_factor: float) -> Self:
         other = type(self)(self.curvature, scale, self.prior.scaled(prior_factor))
@@ -216,7 +200,7 @@ class Posterior(ABC, Generic[S]):
         """log det Ω − Σ log prior."""
 
     @abstractmethod
-    def determined(self) -> Tensor:
+    def effective_parameters(self) -> Tensor:
         """Σ (1 − prior · variance) within each tensor, (tensors,) on the CPU.
 
         It counts the weights that the data pins down, and is minus the slope of `log_det_ratio`
@@ -229,7 +213,7 @@ class Posterior(ABC, Generic[S]):
 
     # Other priors and gains nearby, for a search by gradient
 
-    def log_det_near(self, freedom: Freedom) -> LogDet:
+    def log_det_near(self, freedom: SearchSpace) -> LogDet:
         """`log_det_ratio`, differentiable once. With a gain for each output it may be a bound."""
         groups = list(freedom.groups)
 
@@ -239,19 +223,23 @@ class Posterior(ABC, Generic[S]):
                 return self.curvature.log_det_ratio(self.scale, self.prior, log_factors - log_gains)
             factors, gains = log_factors.detach(), log_gains.detach()
             curvature = self.curvature.reweighted(gains.exp())
-            there = curvature.posterior(self.scale, self.prior.scaled(factors.exp()))
-            slopes = there.determined_by_output() @ (log_gains - gains)
-            return there.log_det_ratio() - there.determined() @ (log_factors - factors) + slopes
+            there = curvature.covariance(self.scale, self.prior.scaled(factors.exp()))
+            slopes = there.effective_parameters_by_output() @ (log_gains - gains)
+            return (
+                there.log_det_ratio()
+                - there.effective_parameters() @ (log_factors - factors)
+                + slopes
+            )
 
         return log_det
 
-    def determined_by_output(self) -> Tensor:
+    def effective_parameters_by_output(self) -> Tensor:
         """The trace of Ω⁻¹ · scale · G_o, (outputs,) on the CPU: the slopes in the log-gains."""
         inverse = torch.linalg.inv(self.precision())
         traces = [(inverse * share).sum() for share in self.curvature.dense_shares()]
         return self.scale * torch.stack(traces).to(CPU)
 
-    def response(self, freedom: Freedom, width: int, room: int) -> Response:
+    def response(self, freedom: SearchSpace, width: int, room: int) -> Response:
         """For `width` outputs at a position, whose record should take about `room` bytes."""
         return DenseResponse(self, freedom)
 
@@ -272,7 +260,7 @@ class Posterior(ABC, Generic[S]):
         """The working memory that `covariance` needs for each row."""
 
     @abstractmethod
-    def covariance(self, rows: Rows, group: int) -> Tensor:
+    def diagonal_blocks(self, rows: Rows, group: int) -> Tensor:
         """The diagonal blocks (len(rows) / group, group, group) of R Ω⁻¹ Rᵀ."""
 
     @abstractmethod
@@ -281,8 +269,8 @@ class Posterior(ABC, Generic[S]):
 
     def with_prior(self, rows: Rows, group: int) -> Tensor:
         """`covariance`, and the same under the prior alone, along a new first axis."""
-        prior = self_product(rows, group, self.spread.on(self.device)) / self.level
-        return torch.stack([self.covariance(rows, group), prior])
+        prior = self_product(rows, group, self.relative_variances.on(self.device)) / self.level
+        return torch.stack([self.diagonal_blocks(rows, group), prior])
 
     def input_scores(self, rows: Rows) -> Tensor | None:
         """(examples, layers, 2), if the structure knows what each layer's inputs were in training.
@@ -292,24 +280,24 @@ class Posterior(ABC, Generic[S]):
         """
         return None
 
-    def head_score(self, rows: Rows, outputs: int) -> Tensor | None:
+    def last_layer_score(self, rows: Rows, outputs: int) -> Tensor | None:
         """(examples,): the first of those for a last layer that gives these `outputs` at once."""
         return None
 
-    def times(self, vector: Tensor) -> Tensor:
+    def precision_matmul(self, vector: Tensor) -> Tensor:
         """Ω v, for one (S,) vector on the posterior's device."""
         return self.precision() @ vector
 
-    def solve(self, vector: Tensor) -> Tensor:
+    def matmul(self, vector: Tensor) -> Tensor:
         """Ω⁻¹ v, likewise."""
         return torch.linalg.solve(self.precision(), vector)
 
     @abstractmethod
-    def joint(self, segments: Sequence[Rows]) -> Tensor:
+    def between(self, segments: Sequence[Rows]) -> Tensor:
         """All of R Ω⁻¹ Rᵀ."""
 
     @abstractmethod
-    def correlate(self, noise: Tensor) -> Tensor:
+    def root_matmul(self, noise: Tensor) -> Tensor:
         """Standard normal (n, S) -> draws with covariance Ω⁻¹."""
 
 

@@ -11,10 +11,11 @@ from ..jacobians.rows import Factored, Rows, materialise
 from ..subnet import TensorPart
 from ..support.devices import CPU, to_float64
 from ..support.memory import require_memory
-from .base import Posterior, Saved, sums_by_tensor
+from ..support.saved import Saved
+from .base import Covariance, sums_by_tensor
 from .factorise import sweep_ridges
 from .per_weight import PerWeight
-from .response import Freedom, Response, block_response
+from .response import Response, SearchSpace, block_response
 from .summed import Summed
 
 _SLAB_ELEMENTS = 2**19  # of float64 rows at once in a sweep
@@ -51,8 +52,8 @@ class Diag(Summed):
     def independent_values(self) -> Tensor:
         return self.values
 
-    def posterior(self, scale: float, prior: PerWeight) -> "DiagPosterior":
-        return DiagPosterior(self, scale, prior)
+    def covariance(self, scale: float, prior: PerWeight) -> "DiagCovariance":
+        return DiagCovariance(self, scale, prior)
 
     def saved(self) -> Saved:
         return Saved({}, {"curvature": self.values})
@@ -61,7 +62,7 @@ class Diag(Summed):
         self.values.copy_(saved.shaped("curvature", self.size))
 
 
-class DiagPosterior(Posterior[Diag]):
+class DiagCovariance(Covariance[Diag]):
     scale_free = ("values",)
 
     @cached_property
@@ -76,14 +77,14 @@ class DiagPosterior(Posterior[Diag]):
     def log_det_ratio(self) -> float:
         return float((self.values / self.ridge).log1p().sum())
 
-    def determined(self) -> Tensor:
+    def effective_parameters(self) -> Tensor:
         return sums_by_tensor(self.curvature.parts, self.values / (self.values + self.ridge))
 
-    def determined_by_output(self) -> Tensor:
+    def effective_parameters_by_output(self) -> Tensor:
         traces = [share.values @ self.variances for share in self.curvature.shares]
         return self.scale * torch.stack(traces).to(CPU)
 
-    def response(self, freedom: Freedom, width: int, room: int) -> Response:
+    def response(self, freedom: SearchSpace, width: int, room: int) -> Response:
         return block_response(self, freedom, width, room)
 
     @property
@@ -97,14 +98,14 @@ class DiagPosterior(Posterior[Diag]):
     def row_bytes(self) -> int:
         return 0
 
-    def covariance(self, rows: Rows, group: int) -> Tensor:
+    def diagonal_blocks(self, rows: Rows, group: int) -> Tensor:
         return self_product(rows, group, _by_part(rows, self.variances))
 
     def sweep(self, rows: Rows, group: int, ridges: Tensor) -> Tensor:
         return sum(self.sweep_by_block(rows, group, ridges), ridges.new_zeros(()))
 
     def sweep_by_block(self, rows: Rows, group: int, ridges: Tensor) -> Iterator[Tensor]:
-        for index, spread in enumerate(self.spread.on(self.device)):
+        for index, spread in enumerate(self.relative_variances.on(self.device)):
             own, columns = rows.of_tensor(index), rows.parts[index].to(self.device).columns
             block, values = materialise(own.blocks[0]), self.values[columns]
             if isinstance(block, Factored):
@@ -120,16 +121,16 @@ class DiagPosterior(Posterior[Diag]):
                 total = total + sweep_ridges(coordinates, values[some], group, ridges)
             yield total
 
-    def times(self, vector: Tensor) -> Tensor:
+    def precision_matmul(self, vector: Tensor) -> Tensor:
         return vector / self.variances
 
-    def solve(self, vector: Tensor) -> Tensor:
+    def matmul(self, vector: Tensor) -> Tensor:
         return vector * self.variances
 
-    def joint(self, segments: Sequence[Rows]) -> Tensor:
+    def between(self, segments: Sequence[Rows]) -> Tensor:
         return kernel_of_all(segments, _by_part(segments[0], self.variances))
 
-    def correlate(self, noise: Tensor) -> Tensor:
+    def root_matmul(self, noise: Tensor) -> Tensor:
         return noise * self.variances.sqrt()
 
 

@@ -12,7 +12,8 @@ from ..jacobians.rows import Factored, Rows
 from ..subnet import TensorPart
 from ..support.devices import CPU, convert_like, send
 from ..support.memory import available_bytes, require_memory
-from .base import Posterior, Saved, sums_by_tensor
+from ..support.saved import Saved
+from .base import Covariance, sums_by_tensor
 from .factorise import Spectrum, cholesky, eigen, require_decomposable, solve_rows, sweep_ridges
 from .per_weight import PerWeight
 from .summed import Summed
@@ -124,8 +125,8 @@ class Full(Summed):
         diagonal = torch.cat([panel.diagonal(start) for start, _, panel in self._panels()])
         return sums_by_tensor(self.parts, diagonal)
 
-    def posterior(self, scale: float, prior: PerWeight) -> "FullPosterior":
-        return FullPosterior(self, scale, prior)
+    def covariance(self, scale: float, prior: PerWeight) -> "FullCovariance":
+        return FullCovariance(self, scale, prior)
 
     def saved(self) -> Saved:
         packed = self.values.new_empty(self.size * (self.size + 1) // 2, device=CPU)
@@ -151,13 +152,15 @@ def _triangle_rows(panel: Tensor, start: int) -> Iterator[tuple[Tensor, slice]]:
         yield panel[row - start, : row + 1], slice(offset, offset + row + 1)
 
 
-class FullPosterior(Posterior[Full]):
+class FullCovariance(Covariance[Full]):
     scale_free = ("spectrum",)
 
     @cached_property
     def factor(self) -> Tensor:
         """L with L Lᵀ = Ω / scale."""
-        return cholesky(self.curvature.dense, (self.ridge / self.spread.tensor()).to(self.device))
+        return cholesky(
+            self.curvature.dense, (self.ridge / self.relative_variances.tensor()).to(self.device)
+        )
 
     @cached_property
     def spectrum(self) -> Spectrum:
@@ -169,12 +172,12 @@ class FullPosterior(Posterior[Full]):
         relative = self.factor.diagonal() * self.deviations / math.sqrt(self.ridge)
         return 2 * float(relative.log().sum())
 
-    def determined(self) -> Tensor:
+    def effective_parameters(self) -> Tensor:
         variances = torch.cholesky_inverse(self.factor).diagonal()
         left = variances * self.ridge / self.deviations.square()
         return sums_by_tensor(self.curvature.parts, 1 - left)
 
-    def determined_by_output(self) -> Tensor:
+    def effective_parameters_by_output(self) -> Tensor:
         inverse = torch.cholesky_inverse(self.factor)
         traces = [(inverse * share.dense()).sum() for share in self.curvature.shares]
         return torch.stack(traces).to(CPU)
@@ -186,7 +189,7 @@ class FullPosterior(Posterior[Full]):
     def row_bytes(self) -> int:
         return 20 * self.curvature.size
 
-    def covariance(self, rows: Rows, group: int) -> Tensor:
+    def diagonal_blocks(self, rows: Rows, group: int) -> Tensor:
         rows, size = rows.materialised(), self.curvature.size
         # Blocks that the allocator can reuse, but enough rows to repay reading the factor.
         step = (
@@ -201,19 +204,19 @@ class FullPosterior(Posterior[Full]):
             torch.cat([grouped_product(self._whiten(each), group) for each in blocks]) / self.scale
         )
 
-    def times(self, vector: Tensor) -> Tensor:
+    def precision_matmul(self, vector: Tensor) -> Tensor:
         return self.scale * (self.factor @ (vector @ self.factor))
 
-    def solve(self, vector: Tensor) -> Tensor:
+    def matmul(self, vector: Tensor) -> Tensor:
         whitened = solve_rows(self.factor, vector[None])
         solved = torch.linalg.solve_triangular(self.factor, whitened, upper=False, left=False)
         return solved[0] / self.scale
 
-    def joint(self, segments: Sequence[Rows]) -> Tensor:
+    def between(self, segments: Sequence[Rows]) -> Tensor:
         whitened = torch.cat([self._whiten(rows) for rows in segments])
         return whitened @ whitened.T / self.scale
 
-    def correlate(self, noise: Tensor) -> Tensor:
+    def root_matmul(self, noise: Tensor) -> Tensor:
         if self.curvature.size > _SYMMETRIC_ROOT_SIZE:
             solved = torch.linalg.solve_triangular(self.factor, noise, upper=False, left=False)
             return solved / math.sqrt(self.scale)

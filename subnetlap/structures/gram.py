@@ -28,13 +28,14 @@ from ..subnet import TensorPart
 from ..support.devices import CPU
 from ..support.memory import require_memory
 from ..support.ranks import Ranks
-from .base import LogDet, Posterior, Saved, Structure
+from ..support.saved import Saved
+from .base import Covariance, LogDet, Structure
 from .factorise import Spectrum, cholesky, eigen, require_decomposable, solve_rows, sweep_ridges
 from .full import Full
 from .gram_response import GramResponse
 from .outputs import times_directions
 from .per_weight import PerWeight
-from .response import Freedom, Response
+from .response import Response, SearchSpace
 
 # Woodbury subtracts from the prior's variance. Where less than this share is left, too many digits
 # have cancelled, and the result is computed again as a sum of squares.
@@ -137,8 +138,8 @@ class Gram(Structure):
         sums = [[column_squares(block).sum() for block in rows.blocks] for rows in self.segments]
         return torch.stack([torch.stack(each) for each in sums]).sum(dim=0).to(CPU)
 
-    def posterior(self, scale: float, prior: PerWeight) -> "GramPosterior":
-        return GramPosterior(self, scale, prior)
+    def covariance(self, scale: float, prior: PerWeight) -> "GramCovariance":
+        return GramCovariance(self, scale, prior)
 
     def saved(self) -> Saved:
         tensors = {
@@ -175,12 +176,12 @@ class Gram(Structure):
         return full
 
 
-class GramPosterior(Posterior[Gram]):
+class GramCovariance(Covariance[Gram]):
     scale_free = ("spectrum", "gramian")
 
     @cached_property
     def weights(self) -> Weights:
-        return self.spread.on(self.device)
+        return self.relative_variances.on(self.device)
 
     @cached_property
     def gramian(self) -> Tensor:
@@ -200,7 +201,7 @@ class GramPosterior(Posterior[Gram]):
     def log_det_ratio(self) -> float:
         return 2 * float((self.factor.diagonal() / math.sqrt(self.ridge)).log().sum())
 
-    def determined(self) -> Tensor:
+    def effective_parameters(self) -> Tensor:
         inverse, segments = torch.cholesky_inverse(self.factor), self.curvature.segments
         shares = [
             (inverse * kernel_of_all([rows.of_tensor(index) for rows in segments], [weight])).sum()
@@ -208,17 +209,17 @@ class GramPosterior(Posterior[Gram]):
         ]
         return torch.stack(shares).to(CPU)
 
-    def determined_by_output(self) -> Tensor:
+    def effective_parameters_by_output(self) -> Tensor:
         leverages = 1 - self.ridge * torch.cholesky_inverse(self.factor).diagonal()
         sums = leverages.new_zeros(self.curvature.outputs)
         return sums.index_add_(0, self.curvature.row_outputs(), leverages).to(CPU)
 
-    def log_det_near(self, freedom: Freedom) -> LogDet:
+    def log_det_near(self, freedom: SearchSpace) -> LogDet:
         if 8 * freedom.count * self.curvature.kept_rows**2 > _KERNELS_BYTES:
             return super().log_det_near(freedom)
         return GramResponse(self, freedom).log_det_ratio
 
-    def response(self, freedom: Freedom, width: int, room: int) -> Response:
+    def response(self, freedom: SearchSpace, width: int, room: int) -> Response:
         return GramResponse(self, freedom)
 
     def eigenvalues(self) -> tuple[Tensor, Tensor]:
@@ -228,7 +229,7 @@ class GramPosterior(Posterior[Gram]):
     def row_bytes(self) -> int:
         return 40 * self.curvature.kept_rows
 
-    def covariance(self, rows: Rows, group: int) -> Tensor:
+    def diagonal_blocks(self, rows: Rows, group: int) -> Tensor:
         whitened, prior = self._whiten(rows), self_product(rows, group, self.weights)
         covariance = prior - grouped_product(whitened, group)
         suspects = _cancelled(covariance, prior).view(rows.examples, -1).any(dim=1).nonzero()[:, 0]
@@ -241,19 +242,19 @@ class GramPosterior(Posterior[Gram]):
                 covariance[some] = grouped_product(root, group).unflatten(0, (len(some), -1))
         return covariance.view(-1, group, group) / self.level
 
-    def times(self, vector: Tensor) -> Tensor:
+    def precision_matmul(self, vector: Tensor) -> Tensor:
         prior = self.level * vector / self.deviations.square()
         return self.scale * self._combine(self._respond(vector[None]))[0] + prior
 
-    def solve(self, vector: Tensor) -> Tensor:
+    def matmul(self, vector: Tensor) -> Tensor:
         spread, solved = self.deviations.square(), torch.zeros_like(vector)
         for _ in range(3):  # Woodbury cancels under a weak prior, so solve again for what is left
-            left = (vector - self.times(solved))[None]
+            left = (vector - self.precision_matmul(solved))[None]
             alpha = self._unwhiten(solve_rows(self.factor, self._respond(left * spread)))
             solved = solved + (left - self._combine(alpha))[0] * spread / self.level
         return solved
 
-    def joint(self, segments: Sequence[Rows]) -> Tensor:
+    def between(self, segments: Sequence[Rows]) -> Tensor:
         pieces = [self._whiten(rows) for rows in segments]
         prior, whitened = kernel_of_all(segments, self.weights), torch.cat(pieces)
         covariance = prior - whitened @ whitened.T
@@ -262,7 +263,7 @@ class GramPosterior(Posterior[Gram]):
             covariance = root @ root.T
         return covariance / self.level
 
-    def correlate(self, noise: Tensor) -> Tensor:
+    def root_matmul(self, noise: Tensor) -> Tensor:
         # The symmetric root, I + Rᵀ g(K) R in whitened weights, with g written so as not to cancel.
         values, vectors = self.spectrum
         root = (1 + values / self.ridge).sqrt()

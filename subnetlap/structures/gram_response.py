@@ -11,18 +11,18 @@ from ..jacobians.products import Weights, grouped_product, kernel, kernel_of_all
 from ..jacobians.rows import Rows
 from ..support.memory import require_memory
 from .factorise import cholesky, log_det, solve_rows
-from .response import STEP_MULTIPLICATIONS, Freedom, Response
+from .response import STEP_MULTIPLICATIONS, Response, SearchSpace
 
 if TYPE_CHECKING:
-    from .gram import GramPosterior
+    from .gram import GramCovariance
 
 
 class GramResponse(Response):
     """A record holds, for each group, a row's kernel with the stored rows and with its own kin."""
 
-    def __init__(self, posterior: "GramPosterior", freedom: Freedom) -> None:
-        self.posterior, self.freedom, gram = posterior, freedom, posterior.curvature
-        count, device = gram.kept_rows, posterior.device
+    def __init__(self, covariance: "GramCovariance", freedom: SearchSpace) -> None:
+        self.covariance, self.freedom, gram = covariance, freedom, covariance.curvature
+        count, device = gram.kept_rows, covariance.device
         what = f"Tuning {freedom.count} priors separately over {count:,} stored rows"
         cure = "Give prior_precision as a mapping with fewer patterns, or tune on the evidence."
         require_memory(8 * (freedom.count + 6) * count**2, device, what, cure)
@@ -37,7 +37,9 @@ class GramResponse(Response):
 
     def record(self, rows: Rows, width: int) -> Tensor:
         records = []
-        for (own, *segments), weights in self._by_group([rows, *self.posterior.curvature.segments]):
+        for (own, *segments), weights in self._by_group(
+            [rows, *self.covariance.curvature.segments]
+        ):
             own = own.materialised()
             cross = torch.cat([kernel(own, each, weights) for each in segments], dim=1)
             prior = self_product(own, width, weights)
@@ -65,11 +67,11 @@ class GramResponse(Response):
         # What cancellation leaves is noise of this size, so claim no smaller variance.
         floor = 1e-13 * prior.diagonal(dim1=1, dim2=2) - covariance.diagonal(dim1=1, dim2=2)
         covariance = covariance + floor.clamp(min=0).diag_embed()
-        return (covariance / self.posterior.level).unflatten(0, records.shape[:2])
+        return (covariance / self.covariance.level).unflatten(0, records.shape[:2])
 
     def _system(self, log_factors: Tensor, log_gains: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each group's factor on W, the kernel R W Rᵀ, and each stored row's ridge."""
-        spreads, ridges = (-log_factors).exp(), self.posterior.ridge * (-log_gains).exp()
+        spreads, ridges = (-log_factors).exp(), self.covariance.ridge * (-log_gains).exp()
         gramian = (spreads @ self.kernels.flatten(1)).view(self.kernels.shape[1:])
         return spreads, gramian, ridges[self.outputs].expand(len(gramian))
 
@@ -78,7 +80,7 @@ class GramResponse(Response):
             own = [index for index, each in enumerate(self.freedom.groups) if each == group]
             yield (
                 [_of_tensors(rows, own) for rows in segments],
-                [self.posterior.weights[index] for index in own],
+                [self.covariance.weights[index] for index in own],
             )
 
 

@@ -21,7 +21,7 @@ from ..support.devices import CPU, send
 from .factorise import cholesky
 
 if TYPE_CHECKING:
-    from .base import Posterior
+    from .base import Covariance
 
 STEP_MULTIPLICATIONS = 10**10  # in the solves for all records, at one step of a search
 _RIDGE_STEP = math.log(10) / 3
@@ -30,7 +30,7 @@ _DENSE_WEIGHTS = 1024  # up to which a dense response stands in for a table that
 
 
 @dataclass(frozen=True)
-class Freedom:
+class SearchSpace:
     """What a search may change: a factor on each group's prior, and gains on the curvature."""
 
     groups: Sequence[int]  # of each selected tensor, numbered from 0
@@ -71,13 +71,13 @@ class Response(ABC):
 class DenseResponse(Response):
     """Keeps the rows, and factorises the dense precision at each step. It serves any structure."""
 
-    def __init__(self, posterior: "Posterior[Any]", freedom: Freedom) -> None:
-        self.posterior, curvature = posterior, posterior.curvature
+    def __init__(self, covariance: "Covariance[Any]", freedom: SearchSpace) -> None:
+        self.covariance, curvature = covariance, covariance.curvature
         self.shares = curvature.dense_shares() if freedom.by_output else []
-        self.prior = posterior.prior.tensor().to(posterior.device) / posterior.scale
+        self.prior = covariance.prior.tensor().to(covariance.device) / covariance.scale
         pairs = zip(curvature.parts, freedom.groups, strict=True)
         groups = [torch.full((part.count,), group, device=CPU) for part, group in pairs]
-        self.groups = assemble(curvature.parts, groups).to(posterior.device)
+        self.groups = assemble(curvature.parts, groups).to(covariance.device)
         self.most_rows = STEP_MULTIPLICATIONS // curvature.size**2
 
     def record_bytes(self, width: int) -> int:
@@ -90,12 +90,12 @@ class DenseResponse(Response):
         gains, ridges = log_gains.exp(), self.prior * log_factors.exp()[self.groups]
         if not self.shares:
             ridges = ridges / gains
-            factor = cholesky(self.posterior.curvature.dense, ridges.detach())
-            return [factor, ridges, self.posterior.scale * gains]
+            factor = cholesky(self.covariance.curvature.dense, ridges.detach())
+            return [factor, ridges, self.covariance.scale * gains]
         terms = (gain * share for gain, share in zip(gains, self.shares, strict=True))
         matrix = sum(terms, gains.new_zeros(()))
         factor = cholesky(matrix.detach().clone, ridges.detach())
-        return [factor, ridges, gains.new_full((), self.posterior.scale), matrix]
+        return [factor, ridges, gains.new_full((), self.covariance.scale), matrix]
 
     def covariances(self, solved: Sequence[Tensor], records: Tensor, outputs: Tensor) -> Tensor:
         (factor, ridges, scale, *matrix), width = solved, records.shape[2]
@@ -117,18 +117,20 @@ class TableResponse(Response):
     table holds only variances, which rescale the posterior's own covariance.
     """
 
-    def __init__(self, posterior: "Posterior[Any]", freedom: Freedom, compact: bool) -> None:
-        self.posterior, self.compact = posterior, compact
-        mixed = _mixes_groups(posterior, freedom)
+    def __init__(self, covariance: "Covariance[Any]", freedom: SearchSpace, compact: bool) -> None:
+        self.covariance, self.compact = covariance, compact
+        mixed = _mixes_groups(covariance, freedom)
         self.is_exact = not (compact or mixed or freedom.by_output)
-        weights = posterior.determined().tolist() if mixed else [1.0] * len(freedom.groups)
-        mixtures = [_mixture(block, weights, freedom) for block in posterior.blocks]
+        weights = (
+            covariance.effective_parameters().tolist() if mixed else [1.0] * len(freedom.groups)
+        )
+        mixtures = [_mixture(block, weights, freedom) for block in covariance.blocks]
         distinct = list(dict.fromkeys(mixtures))  # blocks that move together share a table
         self.tables = [distinct.index(mixture) for mixture in mixtures]
-        self.mixtures = torch.tensor(distinct, dtype=torch.float64, device=posterior.device)
+        self.mixtures = torch.tensor(distinct, dtype=torch.float64, device=covariance.device)
         low, high = (end / _RIDGE_STEP for end in freedom.span)
         self.first, last = math.floor(low) - _NODES // 2, math.ceil(high) + _NODES // 2
-        steps = torch.arange(self.first, last + 1, dtype=torch.float64, device=posterior.device)
+        steps = torch.arange(self.first, last + 1, dtype=torch.float64, device=covariance.device)
         self.factors = (_RIDGE_STEP * steps).exp()
 
     def record_bytes(self, width: int) -> int:
@@ -136,17 +138,17 @@ class TableResponse(Response):
         return 4 * width * (cells + width if self.compact else cells * width)
 
     def record(self, rows: Rows, width: int) -> Tensor:
-        posterior, group = self.posterior, 1 if self.compact else width
+        operator, group = self.covariance, 1 if self.compact else width
         shape = (len(rows) // width, len(self.mixtures), len(self.factors), width * group)
-        table = torch.zeros(shape, dtype=torch.float32, device=posterior.device)
+        table = torch.zeros(shape, dtype=torch.float32, device=operator.device)
         # A share goes as 1 / ridge to a power from 0 to 1, so this levels it for interpolation.
-        tilt = self.factors.sqrt()[:, None] / posterior.scale
-        shares = posterior.sweep_by_block(rows, group, posterior.ridge * self.factors)
+        tilt = self.factors.sqrt()[:, None] / operator.scale
+        shares = operator.sweep_by_block(rows, group, operator.ridge * self.factors)
         for index, share in zip(self.tables, shares, strict=True):
             table[:, index] += share.reshape(shape[2], shape[0], -1).transpose(0, 1) * tilt
         if not self.compact:
             return table.flatten(1, 2)
-        covariance = posterior.covariance(rows, width)
+        covariance = operator.diagonal_blocks(rows, width)
         inverse = covariance.diagonal(dim1=1, dim2=2).clamp(min=1e-300).rsqrt()
         correlation = covariance * inverse[:, None] * inverse[..., None]
         return torch.cat([table.flatten(1, 2), correlation.float()], dim=1)
@@ -168,21 +170,23 @@ class TableResponse(Response):
 
 
 def block_response(
-    posterior: "Posterior[Any]", freedom: Freedom, width: int, room: int
+    covariance: "Covariance[Any]", freedom: SearchSpace, width: int, room: int
 ) -> Response:
     """For a posterior that has `blocks` and `sweep_by_block`."""
-    table = TableResponse(posterior, freedom, compact=False)
+    table = TableResponse(covariance, freedom, compact=False)
     too_large = width > 2 and table.record_bytes(width) > room
-    if (too_large or not table.is_exact) and posterior.curvature.size <= _DENSE_WEIGHTS:
-        return DenseResponse(posterior, freedom)
-    return TableResponse(posterior, freedom, compact=True) if too_large else table
+    if (too_large or not table.is_exact) and covariance.curvature.size <= _DENSE_WEIGHTS:
+        return DenseResponse(covariance, freedom)
+    return TableResponse(covariance, freedom, compact=True) if too_large else table
 
 
-def _mixes_groups(posterior: "Posterior[Any]", freedom: Freedom) -> bool:
-    return any(len({freedom.groups[index] for index in block}) > 1 for block in posterior.blocks)
+def _mixes_groups(covariance: "Covariance[Any]", freedom: SearchSpace) -> bool:
+    return any(len({freedom.groups[index] for index in block}) > 1 for block in covariance.blocks)
 
 
-def _mixture(block: Sequence[int], weights: Sequence[float], freedom: Freedom) -> tuple[float, ...]:
+def _mixture(
+    block: Sequence[int], weights: Sequence[float], freedom: SearchSpace
+) -> tuple[float, ...]:
     """Each group's share of a block, by the `weights` of its tensors."""
     sums = [0.0] * freedom.count
     for index in block:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..jacobians.rows import Rows
 from ..support.ranks import Ranks
-from .base import Saved, Structure
+from ..support.saved import Saved
+from .base import Structure
 from .outputs import SHARES_BYTES, directions_by_output, of_directions
 
 

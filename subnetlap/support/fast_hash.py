@@ -21,7 +21,7 @@ _ANY_BYTES = ctypes.c_char * sys.maxsize  # one type for all lengths, as making 
 _DENSE = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
 
 
-def glance(tensors: Sequence[Tensor]) -> bytes:
+def fast_hash(tensors: Sequence[Tensor]) -> bytes:
     """Equal for the same dtypes, shapes and bits, on one device and in one order in memory."""
     hashed = [_dense(each) for each in tensors if xxhash and is_in_host_memory(each)]
     summed = [each for each in tensors if not (xxhash and is_in_host_memory(each))]

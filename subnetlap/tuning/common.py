@@ -34,10 +34,10 @@ def by_evidence(state: FitState, bounds: _Range, tune_noise: bool, quiet: bool =
     if not quiet:
         from_draws.warn_of_evidence(state)
     levels = math.log(bounds[0]), math.log(bounds[1])
-    posterior, totals = state.posterior, state.totals
-    values, counts = (each.to(CPU).numpy() for each in posterior.eigenvalues())
+    covariance, totals = state.covariance, state.totals
+    values, counts = (each.to(CPU).numpy() for each in covariance.eigenvalues())
     values, counts = values[values > 0], counts[values > 0]
-    penalty = float(state.prior.penalties(state.mean).sum()) / posterior.level
+    penalty = float(state.prior.penalties(state.mean).sum()) / covariance.level
 
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
         level, noise = np.exp(point)
@@ -140,4 +140,4 @@ def _optimum(
                     )
                 break
     noise = math.exp(best[1]) if noises[0] < noises[1] else state.noise
-    return state.rescaled(math.exp(best[0]) / state.posterior.level, noise)
+    return state.rescaled(math.exp(best[0]) / state.covariance.level, noise)

@@ -43,7 +43,7 @@ def by_validation(
     each = (1 + draws.number) * (1 + _LIKELIEST + _OTHERS) * session.dtype.itemsize
     affordable = session.owner.memory_limit // _SHARE_OF_MEMORY // each
     batches = examples.with_targets(min(_TARGETS, affordable), _FEWEST_EXAMPLES).batches
-    low, high = (math.log(bound / state.posterior.scale) for bound in bounds)
+    low, high = (math.log(bound / state.covariance.scale) for bound in bounds)
     ridge, seen, nlls = first_ridge(state, layout.width, low, high), [], {}
     for _ in range(_ROUNDS):
         passes = Passes(session, at_ridge(state, ridge), [draws])
@@ -69,11 +69,13 @@ def by_validation(
 def warn_of_evidence(state: FitState) -> None:
     """The evidence is that of the linearised model, whose softmax a wide posterior flattens."""
     likelihood = state.likelihood
-    if state.witness is None or not likelihood._is_softmax:
+    if state.output_probe is None or not likelihood._is_softmax:
         heads = (view.likelihood for view in likelihood._views())
         is_large = any(each._shifts_labels for each in (likelihood, *heads))
     else:
-        is_large = likelihood._is_estimated(state.spec.for_outputs(tuple(state.witness.shape))[1])
+        is_large = likelihood._is_estimated(
+            state.spec.for_outputs(tuple(state.output_probe.shape))[1]
+        )
     if is_large:
         warn(
             "Over a vocabulary this large, the evidence tends to choose a prior so weak that the "

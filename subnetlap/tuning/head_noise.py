@@ -78,7 +78,7 @@ def best_factor(view: FitState, session: Session, groups: Iterable[Batch], plain
     for group in groups:
         for chunk, f, y in output_chunks(view, session, group):
             pieces = [
-                view.posterior.covariance(rows, 1).view(len(f), -1) for rows in chunk.pieces()
+                view.covariance.diagonal_blocks(rows, 1).view(len(f), -1) for rows in chunk.pieces()
             ]
             shares = torch.cat(pieces, dim=1) / y[..., 1].square()
             columns = {"squares": view.likelihood._squares(f, y), "shares": shares * (not plain)}
@@ -97,23 +97,23 @@ def best_factor(view: FitState, session: Session, groups: Iterable[Batch], plain
 
 def _optimum(state: FitState, space: Space) -> np.ndarray:
     assert state.residual_squares is not None
-    posterior, (squares, counts) = state.posterior, state.residual_squares.T.numpy()
+    covariance, (squares, counts) = state.covariance, state.residual_squares.T.numpy()
     likeliest = np.log((squares / counts.clip(min=1)).clip(min=1e-30)) / 2
     reach = (likeliest[:, None] + [-4 * DECADE, 4 * DECADE]) * (counts[:, None] > 0)
     box = space.box(state, reach)
-    log_det = posterior.log_det_near(space.freedom(state, box))
+    log_det = covariance.log_det_near(space.freedom(state, box))
     penalties = space.by_group(state.prior.penalties(state.mean))
     weights, sums, sizes = (
-        torch.from_numpy(each.copy()).to(posterior.device) for each in (penalties, squares, counts)
+        torch.from_numpy(each.copy()).to(covariance.device) for each in (penalties, squares, counts)
     )
 
     def loss(log_factors: Tensor, log_noises: Tensor) -> Tensor:
-        volume = log_det(log_factors, -2 * log_noises).to(posterior.device)
+        volume = log_det(log_factors, -2 * log_noises).to(covariance.device)
         misfit = sizes @ log_noises + sums @ (-2 * log_noises).exp() / 2
         return (weights @ log_factors.exp() + volume) / 2 + misfit / state.temperature
 
-    determined = space.by_group(posterior.determined()).clip(min=1e-12)
+    determined = space.by_group(covariance.effective_parameters()).clip(min=1e-12)
     stiffness = np.concatenate([1 + determined / 2, 1 + 2 * counts / state.temperature])
     return minimise(
-        loss, space, box, [np.zeros(len(box))], stiffness, 1e-11, posterior.device
+        loss, space, box, [np.zeros(len(box))], stiffness, 1e-11, covariance.device
     ).point

@@ -50,7 +50,7 @@ def by_evidence(state: FitState, bounds: tuple[float, float], tune_noise: bool) 
 
 def _evidence_optimum(state: FitState, space: Space, is_first: bool) -> Optimum:
     """In these logarithms the negative log-evidence is convex."""
-    posterior, totals, power = state.posterior, state.totals, state.spec.noise_power
+    covariance, totals, power = state.covariance, state.totals, state.spec.noise_power
     penalties = space.by_group(state.prior.penalties(state.mean))
     count = totals.outputs / space.noises  # of each noise's residuals
     summed = np.array([totals.squares])
@@ -59,18 +59,20 @@ def _evidence_optimum(state: FitState, space: Space, is_first: bool) -> Optimum:
     mean_squares = summed / (count * state.noise**2)
     likeliest = np.log(mean_squares.clip(min=1e-30 / state.noise**2)) / 2
     box = space.box(state, likeliest[:, None] + [-4 * DECADE, 4 * DECADE])
-    log_det = posterior.log_det_near(space.freedom(state, box))
-    weights, squares = (torch.from_numpy(e).to(posterior.device) for e in (penalties, mean_squares))
+    log_det = covariance.log_det_near(space.freedom(state, box))
+    weights, squares = (
+        torch.from_numpy(e).to(covariance.device) for e in (penalties, mean_squares)
+    )
 
     def loss(log_factors: Tensor, log_noises: Tensor) -> Tensor:
-        volume = log_det(log_factors, -power * log_noises).to(posterior.device)
+        volume = log_det(log_factors, -power * log_noises).to(covariance.device)
         misfit = (log_noises + squares * (-2 * log_noises).exp() / 2).sum()
         return (weights @ log_factors.exp() + volume) / 2 + misfit * count / state.temperature
 
-    determined = space.by_group(posterior.determined()).clip(min=1e-12)
+    determined = space.by_group(covariance.effective_parameters()).clip(min=1e-12)
     start = np.concatenate([0 * penalties, _proportions(mean_squares) * is_first])
     stiffness = [*(1 + determined / 2), *[2 * count / state.temperature] * space.noises]
-    return minimise(loss, space, box, [start], np.array(stiffness), 1e-11, posterior.device)
+    return minimise(loss, space, box, [start], np.array(stiffness), 1e-11, covariance.device)
 
 
 def by_validation(
@@ -102,7 +104,7 @@ def by_validation(
     # The NLL is not convex, and is flat wherever a prior is far too strong or too weak to matter.
     # So the first round also starts from the evidence's choice, which lies between.
     other = tuning.by_evidence(common, bounds, tune_noise=False, quiet=True)
-    level = other.posterior.level
+    level = other.covariance.level
     for done in range(_VALIDATION_ROUNDS):
         optimum, is_exact = _validation_optimum(best, space, session, kept, None if done else level)
         steps = (1.0,) if is_exact else (1.0, 0.5)
@@ -138,7 +140,7 @@ def _validation_optimum(
             lattice = [np.concatenate([middle + each, log_noises]) for each in offsets]
             starts[1] = min(lattice, key=lambda point: nll.value(point.clip(*box.T)))
     stiffness = np.array([0.01] * len(space.names) + [2 / space.noises] * space.noises)
-    optimum = minimise(nll, space, box, starts, stiffness, 1e-7, state.posterior.device)
+    optimum = minimise(nll, space, box, starts, stiffness, 1e-7, state.covariance.device)
     return optimum, nll.response.is_exact
 
 

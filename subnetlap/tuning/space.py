@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import warn
 from ..posterior.state import FitState
-from ..structures.response import Freedom
+from ..structures.response import SearchSpace
 from ..support.devices import CPU
 
 _MOST_STEPS = 100  # of one run
@@ -58,11 +58,11 @@ class Space:
         noises = np.broadcast_to(log_noises * self.tunes_noise, (self.noises, 2))
         return np.concatenate([factors, noises])
 
-    def freedom(self, state: FitState, box: np.ndarray) -> Freedom:
+    def freedom(self, state: FitState, box: np.ndarray) -> SearchSpace:
         factors, noises = np.split(box, [len(self.names)])
         power = state.spec.noise_power
         span = factors.min() + power * noises.min(), factors.max() + power * noises.max()
-        return Freedom(self.groups, self.noises > 1, span)
+        return SearchSpace(self.groups, self.noises > 1, span)
 
     def moved(self, state: FitState, point: np.ndarray) -> FitState:
         log_factors, log_noises = np.split(point, [len(self.names)])

@@ -10,7 +10,7 @@ from ..data.batches import Batch
 from ..jacobians.chunk import Chunk
 from ..jacobians.differentiator import Session
 from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links import Link
+from ..likelihoods.links import Quadrature
 from ..posterior.state import FitState
 from ..support.devices import CPU, send
 from .validation import folding, output_chunks
@@ -28,14 +28,14 @@ class NllTable:
         self, state: FitState, session: Session, levels: tuple[float, float], tune_noise: bool
     ) -> None:
         self.state, self.session, self.tune_noise = state, session, tune_noise
-        self.link = Link(session.dtype, may_wait=False)
+        self.link = Quadrature(session.dtype, may_wait=False)
         per_decade = 6 if state.likelihood._has_noise else 3
         # The noise's steps follow the levels', so narrow bounds must not make those small.
         low, high = levels[0], max(levels[1], levels[0] + DECADE)
         self.levels = np.linspace(low, high, round(per_decade * (high - low) / DECADE) + 1)
         self.noises = np.array([math.log(state.noise)])
         self.nll = self.squares = torch.zeros(
-            (), dtype=torch.float64, device=state.posterior.device
+            (), dtype=torch.float64, device=state.covariance.device
         )
         self.targets = 0
         if tune_noise:
@@ -79,18 +79,18 @@ class NllTable:
         self, likelihood: FoldedLikelihood, chunk: Chunk, f: Tensor, y: Tensor, ridges: Tensor
     ) -> Tensor:
         """The chunk's summed log-predictive at each of `ridges`."""
-        posterior, width = self.state.posterior, f.shape[2]
-        pieces = [posterior.sweep(rows, width, ridges) for rows in chunk.pieces()]
+        covariance, width = self.state.covariance, f.shape[2]
+        pieces = [covariance.sweep(rows, width, ridges) for rows in chunk.pieces()]
         swept = torch.cat([piece.unflatten(1, (len(f), -1)) for piece in pieces], dim=2)
         del pieces
-        swept /= posterior.scale
+        swept /= covariance.scale
         return likelihood._log_predictives(f, swept, y, self.link).detach().sum(dim=1)
 
     def _add_noises(self, likelihood: FoldedLikelihood, chunk: Chunk, f: Tensor, y: Tensor) -> None:
         """Real outputs are scored one by one, so a piece of them at a time will do."""
         self.squares, start = self.squares + likelihood._fit_terms(f, y)[1], 0
         for rows in chunk.pieces():
-            swept = self.state.posterior.sweep(rows, f.shape[2], self.ridges)
+            swept = self.state.covariance.sweep(rows, f.shape[2], self.ridges)
             swept, columns = swept.unflatten(1, (len(f), -1)), []
             some = slice(start, start := start + swept.shape[2])
             for index, noise in enumerate(np.exp(self.noises).tolist()):

@@ -15,12 +15,12 @@ from ..jacobians.chunk import Chunk
 from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
 from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links import Link, default_points
+from ..likelihoods.links import Quadrature, default_points
 from ..model.layout import OutputLayout
 from ..posterior.curvature import labelled_chunks, outputs_by_position
 from ..posterior.state import FitState
 from ..prediction.exact import covariance_request
-from ..structures.response import Freedom
+from ..structures.response import SearchSpace
 from ..support.devices import CPU, send
 
 FEWER_CLASSES = "Tune on the evidence instead, with no data."
@@ -40,7 +40,7 @@ def output_chunks(
     """
     likelihood, layout = folding(state, session, group)
     request = covariance_request(
-        state.posterior, layout, layout.width, session, copies, FEWER_CLASSES
+        state.covariance, layout, layout.width, session, copies, FEWER_CLASSES
     )
     request = replace(request, row_bytes=request.row_bytes + row_bytes)
 
@@ -66,14 +66,16 @@ def scores(
     states: Sequence[FitState], session: Session, kept: Subsample
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each kept example's NLL under each state, (states, examples), and the examples' weights."""
-    link, nlls, weights = Link(session.dtype, may_wait=False), [], []
+    link, nlls, weights = Quadrature(session.dtype, may_wait=False), [], []
     for batch, counts in kept.sample(len(kept)):
         layout = folding(states[0], session, batch)[1]
         likelihoods = [folding(state, session, batch)[0] for state in states]
-        targets = [send(e._targets(batch, layout), states[0].posterior.device) for e in likelihoods]
+        targets = [
+            send(e._targets(batch, layout), states[0].covariance.device) for e in likelihoods
+        ]
         for chunk, f, _ in output_chunks(states[0], session, batch, 2 * len(states)):
             pieces = [
-                torch.stack([s.posterior.covariance(rows, layout.width) for s in states])
+                torch.stack([s.covariance.diagonal_blocks(rows, layout.width) for s in states])
                 for rows in chunk.pieces()
             ]
             covariances = torch.cat([each.unflatten(1, (len(f), -1)) for each in pieces], dim=2)
@@ -103,15 +105,15 @@ class RecordedNll:
     """The mean NLL of as many kept examples as fit, under other priors and noises."""
 
     def __init__(
-        self, state: FitState, session: Session, kept: Subsample, freedom: Freedom
+        self, state: FitState, session: Session, kept: Subsample, freedom: SearchSpace
     ) -> None:
         self.state, self.groups = state, freedom.count
-        self.link = Link(session.dtype, may_wait=False)
+        self.link = Quadrature(session.dtype, may_wait=False)
         layouts = [folding(state, session, batch)[1] for batch, _ in kept.sample(len(kept))]
         width, positions = max(e.width for e in layouts), max(e.positions for e in layouts)
         limit = session.owner.memory_limit
         room = int(_RECORDS_SHARE * limit) // positions
-        self.response = state.posterior.response(
+        self.response = state.covariance.response(
             freedom, width, room // min(len(kept), _ENOUGH_EXAMPLES)
         )
         self.record_bytes = self.response.record_bytes(width)
@@ -160,13 +162,13 @@ class RecordedNll:
 
     def value(self, point: np.ndarray) -> float:
         """At the factors' logarithms followed by the noises', with no slopes."""
-        logs = send(torch.from_numpy(point), self.state.posterior.device)
+        logs = send(torch.from_numpy(point), self.state.covariance.device)
         return float(self(logs[: self.groups], logs[self.groups :]).nan_to_num(math.inf))
 
     def _block(
-        self, session: Session, batch: Batch, counts: np.ndarray, freedom: Freedom
+        self, session: Session, batch: Batch, counts: np.ndarray, freedom: SearchSpace
     ) -> _Block:
-        state, device, found = self.state, self.state.posterior.device, []
+        state, device, found = self.state, self.state.covariance.device, []
         likelihood, layout = folding(state, session, batch)
         row_bytes = 3 * self.record_bytes // layout.width
         for chunk, f, y in output_chunks(state, session, batch, 1, row_bytes):

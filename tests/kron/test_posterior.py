@@ -113,12 +113,12 @@ def test_merged_eigenvalues_give_nearly_the_exact_variances_at_every_prior(monke
     )
     x = normal(33, 3, 40) * torch.logspace(-1, 0, 40)
     laplace = fit(model, [(x[3:], normal(30, 2))], "regression")
-    ridges, posterior = torch.logspace(-3, 3, 4, dtype=torch.float64), laplace._state.posterior
+    ridges, posterior = torch.logspace(-3, 3, 4, dtype=torch.float64), laplace._state.covariance
     found, sweep = [], posterior.sweep
     monkeypatch.setattr(
         type(posterior), "with_prior", lambda _, *a: found.append(sweep(*a, ridges)) or found[0][:2]
     )
-    monkeypatch.setattr(type(posterior), "head_score", lambda *_: None)
+    monkeypatch.setattr(type(posterior), "last_layer_score", lambda *_: None)
     laplace.predict(x[:3])
     monkeypatch.undo()
     assert len(posterior.layers[0]._grid.products) < 50

@@ -23,7 +23,7 @@ from .knowledge import ModelKnowledge
 from .lone import LonePass
 from .profile import ForwardProfile, profile_first_example
 from .setbacks import EngineFailed, ModelBranches, OutOfMemory, Setback, ShortcutsFailed
-from .sizes import Budget, Footprint, RowRequest, divide, functional_bytes
+from .sizes import ChunkSizes, Footprint, RowRequest, divide, functional_bytes
 from .trials import LazyReference
 
 _TOO_LARGE = "whole gradients for many examples need too much memory"
@@ -36,7 +36,7 @@ class GroupPlan:
     parts: Sequence[TensorPart]
     parts_by_engine: Mapping[str, Sequence[TensorPart]]
     profile: ForwardProfile
-    budget: Budget
+    budget: ChunkSizes
     dtype: torch.dtype  # of the rows
     differentiable: bool
     shortcuts: Handler | None

@@ -56,7 +56,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Budget:
+class ChunkSizes:
     examples: int  # in a chunk
     directions: int  # in one piece of a chunk's rows
     backward_width: int  # directions in one batched backward pass
@@ -92,7 +92,7 @@ def divide(
     footprint: Footprint,
     assigned: Mapping[str, Sequence[TensorPart]],
     itemsize: int,
-) -> Budget:
+) -> ChunkSizes:
     """Split `available` examples into chunks of even size."""
     usable = int(limit * _USABLE_SHARE)
     one_pass = 3 * profile.largest_bytes + itemsize * footprint.fixed
@@ -132,7 +132,9 @@ def divide(
     forward = 1 + spare // (examples * one_tangent + weights)
     if on_cpu:
         forward = min(forward, max(1, _cacheable(profile) // examples))
-    return Budget(examples, directions, min(backward, _MOST_AT_ONCE), min(forward, _MOST_AT_ONCE))
+    return ChunkSizes(
+        examples, directions, min(backward, _MOST_AT_ONCE), min(forward, _MOST_AT_ONCE)
+    )
 
 
 def divide_for_samples(

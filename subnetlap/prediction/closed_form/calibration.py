@@ -6,8 +6,8 @@ from typing import Self
 from ...likelihoods.adjustment import Adjustment
 from ...novelty.scores import Novelty
 from ...posterior.state import FitState
-from ...structures.base import Saved
 from ...subnet import parts_of
+from ...support.saved import Saved
 
 _KEY = "forward_only"
 _STEM = f"novelty.{_KEY}."

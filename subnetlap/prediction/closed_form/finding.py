@@ -8,7 +8,7 @@ import torch
 from ...data.batches import Batch
 from ...model.sandbox import Sandbox
 from ...posterior.state import FitState
-from ...structures.last_layer import LastLayer, LayerInputs, Reads, head_of
+from ...structures.last_layer import LastLayer, LayerInputs, Reads, closed_form_of
 from ...subnet import TensorPart, parts_of
 from .last_layer import LastLayerReader, classes_are_in_order
 from .products import product_of
@@ -28,7 +28,7 @@ class Found(NamedTuple):
         dtype: torch.dtype,
         reads: Reads | None = None,
     ) -> LastLayerReader:
-        head = head_of(state.posterior, self.layer, priors, dtype, reads)
+        head = closed_form_of(state.covariance, self.layer, priors, dtype, reads)
         return LastLayerReader(head, self.layer.form.outputs, self.in_order)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...errors import UnsupportedModelError
 from ...likelihoods.base import FoldedLikelihood
 from ...model.layout import OutputLayout
-from ...structures.last_layer import Covariances, Head, log_sizes
+from ...structures.last_layer import ClosedForm, OutputCovariances, log_sizes
 from ...support.buffers import Constants
 from ...support.devices import to_float64
 from ...support.pieces import in_pieces
@@ -22,7 +22,7 @@ class Moments(NamedTuple):
     variances: Tensor  # (R, batch, positions, width); for a softmax, under the first prior alone
     sizes: Tensor | None  # (R, batch, positions, 1, 1): the traces of the likelihood's spreads
     covariance: Tensor | None = None  # (batch × positions, width, width), under the first prior
-    score: Tensor | None = None  # (batch, 1, 2), as `Posterior.input_scores`
+    score: Tensor | None = None  # (batch, 1, 2), as `Covariance.input_scores`
 
     @staticmethod
     def of_certain(f: Tensor, priors: int) -> "Moments":
@@ -39,7 +39,7 @@ class Moments(NamedTuple):
 
 
 class LastLayerReader(Constants):
-    def __init__(self, head: Head, units: int, in_order: bool) -> None:
+    def __init__(self, head: ClosedForm, units: int, in_order: bool) -> None:
         """`in_order`: whether the classes at a position are all the layer's units, as they come."""
         super().__init__()
         self.head, self.units, self.in_order = head, units, in_order
@@ -152,7 +152,7 @@ class LastLayerReader(Constants):
         matrix: bool,
         normalised: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        every: Covariances = self.head(features)
+        every: OutputCovariances = self.head(features)
         sums, sizes = every.sums, None
         every = every if units is None else every.of_units(units)
         if probed:
@@ -168,7 +168,7 @@ class LastLayerReader(Constants):
 
 
 def features_of(rows: Tensor) -> Tensor:
-    """(n, inputs) -> (n, inputs + 1) in float64, as a `Head` takes them."""
+    """(n, inputs) -> (n, inputs + 1) in float64, as a `ClosedForm` takes them."""
     return torch.constant_pad_nd(to_float64(rows), (0, 1), 1.0)
 
 
@@ -179,7 +179,9 @@ def classes_are_in_order(trace: Trace, layout: OutputLayout, units: int) -> bool
     return layout.width == units and bool((places % units == order).all())
 
 
-def _gap_variances(every: Covariances, f: Tensor, slopes: Tensor | None, count: int) -> Tensor:
+def _gap_variances(
+    every: OutputCovariances, f: Tensor, slopes: Tensor | None, count: int
+) -> Tensor:
     """(R, n): the mean variance of a gap between two of the `count` likeliest classes."""
     if every.centred_total is not None:
         return every.centred_total * (2 / (count - 1))

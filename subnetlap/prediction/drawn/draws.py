@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...posterior.state import FitState
-from ...structures.base import Posterior
+from ...structures.base import Covariance
 from ...support.randomness import generator, normal
 
 PRIOR_ALONE = math.inf  # as a ridge
@@ -35,7 +35,7 @@ class Block(NamedTuple):
     factor: Tensor
 
 
-_KEPT: "WeakKeyDictionary[Posterior[Any], dict[Any, list[Block]]]" = WeakKeyDictionary()
+_KEPT: "WeakKeyDictionary[Covariance[Any], dict[Any, list[Block]]]" = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -54,9 +54,9 @@ class Supply:
             if draws.number * self._each <= room:
                 room -= draws.number * self._each
                 self._keeps.add((draws, self.dtype))
-        before = _KEPT.get(self.state.posterior, {})
+        before = _KEPT.get(self.state.covariance, {})
         self._kept = {key: blocks for key, blocks in before.items() if key in self._keeps}
-        _KEPT[self.state.posterior] = self._kept
+        _KEPT[self.state.covariance] = self._kept
 
     @property
     def keeps_all(self) -> bool:
@@ -71,20 +71,20 @@ class Supply:
         return iter(self._kept[key])
 
     def _made(self, draws: Draws, length: int) -> Iterator[Block]:
-        posterior, size, rng = self.state.posterior, len(self.state.subnet), generator(draws.seed)
+        covariance, size, rng = self.state.covariance, len(self.state.subnet), generator(draws.seed)
         if draws.ridge not in (None, PRIOR_ALONE):
-            posterior = posterior.rescaled(posterior.scale, draws.ridge / posterior.ridge)
+            covariance = covariance.rescaled(covariance.scale, draws.ridge / covariance.ridge)
         at_once = max(1, self.memory_limit // (_WORK_SHARE * _WORK_BYTES * size))
         for start in range(0, draws.number, length):
             count = min(length, draws.number - start)
-            offsets = torch.empty(count, size, dtype=self.dtype, device=posterior.device)
+            offsets = torch.empty(count, size, dtype=self.dtype, device=covariance.device)
             for some in offsets.split(at_once):
-                noise = normal(rng, tuple(some.shape), posterior.device)
+                noise = normal(rng, tuple(some.shape), covariance.device)
                 if draws.ridge == PRIOR_ALONE:
-                    some.copy_(noise.mul_(posterior.deviations / math.sqrt(posterior.level)))
+                    some.copy_(noise.mul_(covariance.deviations / math.sqrt(covariance.level)))
                 else:
-                    noise = noise.to(self.dtype) if posterior.correlates_float32 else noise
-                    some.copy_(posterior.correlate(noise))
+                    noise = noise.to(self.dtype) if covariance.root_takes_float32 else noise
+                    some.copy_(covariance.root_matmul(noise))
                 del noise
             factor = (offsets[0].abs().mean() / _TYPICAL_WEIGHT).clamp(min=1e-30)
             yield Block(offsets.div_(factor), factor)

@@ -16,7 +16,7 @@ from ...jacobians.planning.sizes import RowRequest
 from ...likelihoods.base import Fields
 from ...likelihoods.links import entropy_of
 from ...model.layout import OutputLayout
-from ...novelty.scores import Signs, as_field, share_of_prior
+from ...novelty.scores import NoveltyFeatures, as_field, share_of_prior
 from ...posterior.state import FitState
 from ...support.devices import to_float64, widen
 from ..calibration import Calibration
@@ -64,10 +64,12 @@ class Spreads(Tally):
         assert probes is not None
         return (changes @ probes[0, 0].T).square().sum(dim=3).mean(dim=0)[..., None, None]
 
-    def signs(self, spreads: Tensor) -> Signs:
+    def signs(self, spreads: Tensor) -> NoveltyFeatures:
         """For spreads at the weak and at the calibrated prior, along a new first axis."""
         likeliest = to_float64(self.logits[..., : self._probed])
-        return Signs.of(self.piece.likelihood, self.piece.layout, likeliest, spreads, None)
+        return NoveltyFeatures.of(
+            self.piece.likelihood, self.piece.layout, likeliest, spreads, None
+        )
 
 
 class _Sums(Spreads):
@@ -193,8 +195,8 @@ class Estimator:
         if sums.piece.likelihood._shifts_labels and work > _CHEAP_WORK:
             changes = sums.changes(sums.main)[..., :k]
             return torch.einsum("nbpi,nbpj->bpij", changes, changes) / len(changes)
-        posterior, blocks = self.state.posterior, []
-        row_bytes = posterior.row_bytes + 12 * math.prod(layout.shape)
+        covariance, blocks = self.state.covariance, []
+        row_bytes = covariance.row_bytes + 12 * math.prod(layout.shape)
         held = 8 * k * math.prod(layout.shape)
         request = RowRequest(k * layout.positions, k, row_bytes, held, keeps_sides=True)
 
@@ -204,7 +206,7 @@ class Estimator:
             return Directions(units, layout)
 
         for chunk in self.session.chunks(batch, request, choose_directions):
-            pieces = (posterior.covariance(rows, k) for rows in chunk.pieces())
+            pieces = (covariance.diagonal_blocks(rows, k) for rows in chunk.pieces())
             blocks.append(torch.cat([p.unflatten(0, (len(chunk.outputs), -1)) for p in pieces], 1))
             del chunk
         return torch.cat(blocks)

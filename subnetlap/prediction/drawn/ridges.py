@@ -26,12 +26,12 @@ class Measurement(NamedTuple):
 
 def first_ridge(state: FitState, classes: int, low: float, high: float) -> float:
     """Its logarithm: where the training data would have a small variance, by the curvature."""
-    values, counts = (each.to(CPU).numpy() for each in state.posterior.eigenvalues())
+    values, counts = (each.to(CPU).numpy() for each in state.covariance.eigenvalues())
     values, positions = values.clip(min=0), state.totals.outputs / classes
 
     def excess(log_ridge: float) -> float:
         determined = float(counts @ (values / (values + math.exp(log_ridge))))
-        return determined / state.posterior.scale / positions - _FIRST_VARIANCE
+        return determined / state.covariance.scale / positions - _FIRST_VARIANCE
 
     if excess(high) >= 0:
         return high
@@ -51,4 +51,4 @@ def next_ridge(seen: list[Measurement], low: float, high: float, is_last: bool) 
 
 
 def at_ridge(state: FitState, log_ridge: float) -> FitState:
-    return state.rescaled(math.exp(log_ridge) / state.posterior.ridge, state.noise)
+    return state.rescaled(math.exp(log_ridge) / state.covariance.ridge, state.noise)

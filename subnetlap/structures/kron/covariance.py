@@ -10,30 +10,33 @@ from torch import Tensor
 from ...jacobians.rows import Rows
 from ...subnet import assemble
 from ...support.devices import CPU, send
-from ..base import LogDet, Posterior
-from ..response import Freedom, Response, block_response
+from ..base import Covariance, LogDet
+from ..response import Response, SearchSpace, block_response
 from .evidence import layer_log_det
 from .inputs import has_inputs, input_score
 from .layer import Layer, LayerShape
 from .powers import times_power
-from .solve import LayerPosterior
+from .solve import LayerCovariance
 
 if TYPE_CHECKING:
     from .structure import Kron
 
 # From a layer, vectors for each of its tensors and the ridge, to such vectors.
-_LayerMap = Callable[[LayerPosterior, Sequence[Tensor], float], Sequence[Tensor]]
+_LayerMap = Callable[[LayerCovariance, Sequence[Tensor], float], Sequence[Tensor]]
 
 _NO_DATA = 1e18  # a ridge beside which no curvature counts, and float32 holds the gain
 
 
-class KronPosterior(Posterior["Kron"]):
+class KronCovariance(Covariance["Kron"]):
     scale_free = ("layers",)
-    correlates_float32 = True
+    root_takes_float32 = True
 
     @cached_property
-    def layers(self) -> list[LayerPosterior]:
-        kron, spreads = self.curvature, {part.position: values for part, values in self.spread}
+    def layers(self) -> list[LayerCovariance]:
+        kron, spreads = (
+            self.curvature,
+            {part.position: values for part, values in self.relative_variances},
+        )
         unseen = [
             Layer(LayerShape.of_others([part], 0), kron.parts_by_position, self.device)
             for part in kron.unplaced()
@@ -43,21 +46,21 @@ class KronPosterior(Posterior["Kron"]):
             own = [spreads[position] for position in layer.shape.positions]
             if layer.shape.form is not None and any(values.ndim for values in own):
                 layer = _multiplied_out(layer, kron)
-            posteriors.append(LayerPosterior(layer, own))
+            posteriors.append(LayerCovariance(layer, own))
         return posteriors
 
     def log_det_ratio(self) -> float:
         return float(torch.stack([each.log_det_ratio(self.ridge) for each in self.layers]).sum())
 
-    def determined(self) -> Tensor:
-        values = [each.determined(self.ridge) for each in self.layers]
+    def effective_parameters(self) -> Tensor:
+        values = [each.effective_parameters(self.ridge) for each in self.layers]
         return self.curvature.by_tensor([each.layer for each in self.layers], values)
 
     def eigenvalues(self) -> tuple[Tensor, Tensor]:
         values, counts = zip(*(each.eigenvalues() for each in self.layers), strict=True)
         return torch.cat(values), torch.cat(counts)
 
-    def log_det_near(self, freedom: Freedom) -> LogDet:
+    def log_det_near(self, freedom: SearchSpace) -> LogDet:
         fitted = {layer.shape.positions: layer for layer in self.curvature.layers}
         terms = []
         for each, block in zip(self.layers, self.blocks, strict=True):
@@ -69,7 +72,7 @@ class KronPosterior(Posterior["Kron"]):
             (term(factors[groups], gains) for groups, term in terms), 0 * factors.sum()
         )
 
-    def response(self, freedom: Freedom, width: int, room: int) -> Response:
+    def response(self, freedom: SearchSpace, width: int, room: int) -> Response:
         return block_response(self, freedom, width, room)
 
     @property
@@ -84,7 +87,7 @@ class KronPosterior(Posterior["Kron"]):
     def row_bytes(self) -> int:
         return 40 * max(each.layer.shape.groups * each.left.order for each in self.layers)
 
-    def covariance(self, rows: Rows, group: int) -> Tensor:
+    def diagonal_blocks(self, rows: Rows, group: int) -> Tensor:
         ridge = torch.full((1,), self.ridge, dtype=torch.float64, device=self.device)
         return self.sweep(rows, group, ridge)[0] / self.scale
 
@@ -113,7 +116,7 @@ class KronPosterior(Posterior["Kron"]):
         scores = [input_score(each, rows) for each in self._with_inputs]
         return torch.stack(scores, dim=1) if scores else None
 
-    def head_score(self, rows: Rows, outputs: int) -> Tensor | None:
+    def last_layer_score(self, rows: Rows, outputs: int) -> Tensor | None:
         for head in self._with_inputs[-1:]:
             products = head.layer.products_in(rows)
             if products is not None and products.is_flat and products.form.outputs == outputs:
@@ -121,24 +124,24 @@ class KronPosterior(Posterior["Kron"]):
         return None
 
     @cached_property
-    def _with_inputs(self) -> list[LayerPosterior]:
+    def _with_inputs(self) -> list[LayerCovariance]:
         """In the model's order, whichever layer a fit or its ranks came upon first."""
         layers = (each for each in self.layers if has_inputs(each))
         return sorted(layers, key=lambda each: each.layer.shape.positions)
 
-    def joint(self, segments: Sequence[Rows]) -> Tensor:
-        total = self.layers[0].joint(segments, self.ridge)
+    def between(self, segments: Sequence[Rows]) -> Tensor:
+        total = self.layers[0].between(segments, self.ridge)
         for each in self.layers[1:]:
-            total = total + each.joint(segments, self.ridge)
+            total = total + each.between(segments, self.ridge)
         return total / self.scale
 
-    def correlate(self, noise: Tensor) -> Tensor:
-        return self._by_layer(LayerPosterior.correlate, noise).div_(self.scale**0.5)
+    def root_matmul(self, noise: Tensor) -> Tensor:
+        return self._by_layer(LayerCovariance.root_matmul, noise).div_(self.scale**0.5)
 
-    def times(self, vector: Tensor) -> Tensor:
+    def precision_matmul(self, vector: Tensor) -> Tensor:
         return self._by_layer(partial(times_power, inverse=False), vector[None])[0] * self.scale
 
-    def solve(self, vector: Tensor) -> Tensor:
+    def matmul(self, vector: Tensor) -> Tensor:
         return self._by_layer(partial(times_power, inverse=True), vector[None])[0] / self.scale
 
     def _by_layer(self, function: _LayerMap, vectors: Tensor) -> Tensor:

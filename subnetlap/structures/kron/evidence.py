@@ -9,7 +9,7 @@ from torch import Tensor
 from ..factorise import log_det
 from .factors import Factor
 from .layer import Layer
-from .solve import LayerPosterior
+from .solve import LayerCovariance
 
 _LARGE = 2**16  # weights above which eigenvalues within this ratio of each other count as equal
 _RATIO = 1.05
@@ -19,15 +19,15 @@ LayerLogDet = Callable[[Tensor, Tensor], Tensor]
 
 
 def layer_log_det(
-    posterior: LayerPosterior, ridge: float, mixed: bool, fitted: Layer | None
+    covariance: LayerCovariance, ridge: float, mixed: bool, fitted: Layer | None
 ) -> LayerLogDet:
     """`mixed`: the tensors' factors may differ. `fitted` has the outputs' shares, if they may."""
-    layer = posterior.layer
+    layer = covariance.layer
     if layer.shape.form is not None or not (mixed or fitted):
-        return _in_eigenbases(posterior, ridge, mixed, fitted)
+        return _in_eigenbases(covariance, ridge, mixed, fitted)
     matrices = _block_shares(layer, fitted) / ridge
-    scales = posterior.right.scaled(matrices.new_ones(layer.size))
-    priors = 1 / (posterior.spread * scales.square())
+    scales = covariance.right.scaled(matrices.new_ones(layer.size))
+    priors = 1 / (covariance.relative_variances * scales.square())
     counts = [part.count for part in layer.parts]
 
     def of_block(log_factors: Tensor, log_gains: Tensor) -> Tensor:
@@ -41,27 +41,27 @@ def layer_log_det(
 
 
 def _in_eigenbases(
-    posterior: LayerPosterior, ridge: float, mixed: bool, fitted: Layer | None
+    covariance: LayerCovariance, ridge: float, mixed: bool, fitted: Layer | None
 ) -> LayerLogDet:
     """Exact in the priors, as a bias's own is a change of rank one.
 
     Gains would turn the left eigenvectors. With those held still this is an upper bound, by
     Hadamard's inequality, whose value and slope are right where the gains are 1.
     """
-    left, right = posterior.left, posterior.right
+    left, right = covariance.left, covariance.right
     bias = right.values.new_zeros(len(right.values), 1, right.order)
     bias[..., -1] = 1
     # Beside each eigenvalue: how often it occurs, and what is summed with it.
-    lefts = torch.cat([left.values.unsqueeze(2), _left_shares(posterior, fitted)], dim=2)
+    lefts = torch.cat([left.values.unsqueeze(2), _left_shares(covariance, fitted)], dim=2)
     lefts = lefts * left.counts[:, None]
     lefts = torch.cat([left.counts.expand_as(left.values).unsqueeze(2), lefts], dim=2)
     masses = right.by_value(right.coordinates(bias).square())[:, 0]
     rights = torch.stack([right.counts.expand_as(masses), right.values * right.counts, masses], 2)
-    if posterior.size > _LARGE and len(lefts) == 1:
+    if covariance.size > _LARGE and len(lefts) == 1:
         lefts, rights = _binned(lefts[0])[None], _binned(rights[0])[None]
     left_counts, left_shares = lefts[..., 0], lefts[..., 2:] / lefts[..., :1]
     right_counts, right_sums, masses = rights.unsqueeze(1).unbind(dim=3)
-    right_values = right_sums / right_counts * (posterior.spread / ridge)
+    right_values = right_sums / right_counts * (covariance.relative_variances / ridge)
 
     def of_factors(log_factors: Tensor, log_gains: Tensor) -> Tensor:
         left_values = left_shares @ (log_gains - log_factors[0]).exp()
@@ -75,9 +75,9 @@ def _in_eigenbases(
     return of_factors
 
 
-def _left_shares(posterior: LayerPosterior, fitted: Layer | None) -> Tensor:
+def _left_shares(covariance: LayerCovariance, fitted: Layer | None) -> Tensor:
     """(groups, left eigenvalues, gains): the part of each eigenvalue that each gain multiplies."""
-    left = posterior.left
+    left = covariance.left
     if fitted is None:
         return left.values.unsqueeze(2)
     if len(fitted.sums) > 1 or fitted.shape.left.kind != "whole":

@@ -7,23 +7,23 @@ from ...errors import SubnetlapError
 from ...jacobians.rows import Rows
 from ...support.devices import at_least_float32, to_float64
 from .basis import Basis
-from .solve import LayerPosterior
+from .solve import LayerCovariance
 
 _RIDGE = 1e-4  # of A's mean eigenvalue
 SHORTEST = 1e-6  # of a usual square length; it gives an input of zeros a score
 
 
-def has_inputs(posterior: LayerPosterior) -> bool:
+def has_inputs(covariance: LayerCovariance) -> bool:
     """A table's tokens have no direction."""
-    return posterior.layer.shape.form is not None and posterior.right.vectors is not None
+    return covariance.layer.shape.form is not None and covariance.right.vectors is not None
 
 
-def input_score(posterior: LayerPosterior, rows: Rows) -> Tensor:
+def input_score(covariance: LayerCovariance, rows: Rows) -> Tensor:
     """(examples, 2): log of Σ aᵀ(A + ε)⁻¹a / Σ aᵀa and of the mean aᵀa, in units of A's own size.
 
     The sums run over the positions that are no padding.
     """
-    layer, basis = posterior.layer, posterior.right
+    layer, basis = covariance.layer, covariance.right
     if rows.unreached.issuperset(layer.shape.positions):
         return basis.values.new_full((rows.examples, 2), torch.nan)
     if (products := layer.products_in(rows)) is None:

@@ -39,17 +39,19 @@ class _Tile(NamedTuple):
         return torch.addcmul(ridges, left.unsqueeze(2), right.unsqueeze(2)).flatten(2)
 
 
-class LayerPosterior:
+class LayerCovariance:
     """The precision G + ridge / W, for W = spread · scales² with scales along the right factor."""
 
     def __init__(self, layer: Layer, spreads: Sequence[Tensor]) -> None:
         """`spreads` has W for each tensor. With a Kronecker form, each is one number."""
-        self.layer, self.spread = layer, float(spreads[0].max())
+        self.layer, self.relative_variances = layer, float(spreads[0].max())
         scales = None
-        if any(bool((each != self.spread).any()) for each in spreads):
+        if any(bool((each != self.relative_variances).any()) for each in spreads):
             sizes = [part.count for part in layer.parts]
             sizes = sizes if layer.shape.form is None else [layer.shape.form.inputs, 1]
-            relative = [(w / self.spread).expand(n) for w, n in zip(spreads, sizes, strict=True)]
+            relative = [
+                (w / self.relative_variances).expand(n) for w, n in zip(spreads, sizes, strict=True)
+            ]
             scales = torch.cat(relative).sqrt().to(layer.device)
         self.left, self.right = layer.bases(scales)
         self.size = layer.size
@@ -58,7 +60,7 @@ class LayerPosterior:
         terms = ((ratio.log1p() @ self.right.counts) @ n for ratio, n in self._ratios(ridge))
         return torch.stack(list(terms)).sum()
 
-    def determined(self, ridge: float) -> list[Tensor]:
+    def effective_parameters(self, ridge: float) -> list[Tensor]:
         shares = [counts @ (ratio / (1 + ratio)) for ratio, counts in self._ratios(ridge)]
         return self.layer.by_tensor(self.right.diagonal(torch.stack(shares).sum(dim=0)))
 
@@ -68,23 +70,25 @@ class LayerPosterior:
             fewer = (merged(values[0], counts[0]) for values, counts in sides)
             sides = [(values[None], counts[None]) for values, counts in fewer]
         (left, left_counts), (right, right_counts) = sides
-        values = self.spread * left.unsqueeze(2) * right.unsqueeze(1)
+        values = self.relative_variances * left.unsqueeze(2) * right.unsqueeze(1)
         counts = (left_counts.unsqueeze(2) * right_counts.unsqueeze(1)).expand_as(values)
         flat = values.flatten(), counts.flatten()
         return merged(*flat) if self.size > _LARGE else flat
 
-    def correlate(self, noise: Sequence[Tensor], ridge: float) -> Sequence[Tensor]:
+    def root_matmul(self, noise: Sequence[Tensor], ridge: float) -> Sequence[Tensor]:
         """Standard normal (n, count) for each tensor -> draws, by the symmetric root."""
         left, right = self.left, self.right
         rotated = left.coordinates(right.coordinates(self.layer.matrices(noise)).mT)
         values = left.by_coordinate(left.values), right.by_coordinate(right.values)
         products = values[1].unsqueeze(2) * values[0].unsqueeze(1)
-        rotated = rotated * products.add_(ridge / self.spread).rsqrt_().to(rotated.dtype)
+        rotated = rotated * products.add_(ridge / self.relative_variances).rsqrt_().to(
+            rotated.dtype
+        )
         return self.layer.unfolded(right.scaled(right.vector(left.vector(rotated).mT)))
 
     def covariances(self, rows: Rows, group: int, ridges: Tensor) -> Tensor:
         """R (G + ridge / W)⁻¹ Rᵀ in diagonal blocks: (ridges, len(rows) / group, group, group)."""
-        products, ridges = self.layer.products_in(rows), ridges / self.spread
+        products, ridges = self.layer.products_in(rows), ridges / self.relative_variances
         if products is not None and products.is_flat and not products.terms[0].use.is_lookup:
             (sides,) = self._sides(products, slice(None))
             if not sides.swapped:
@@ -100,7 +104,7 @@ class LayerPosterior:
             pieces.append(sum(terms[1:], terms[0]))
         return torch.cat(pieces, dim=1)
 
-    def joint(self, segments: Sequence[Rows], ridge: float) -> Tensor:
+    def between(self, segments: Sequence[Rows], ridge: float) -> Tensor:
         step = self._step(sum(map(len, segments)) // 16, segments[0])
         products = [self.layer.products_in(rows) for rows in segments]
         lookups = [term.use for each in products if each for term in each.terms]
@@ -114,7 +118,7 @@ class LayerPosterior:
         total = self.left.values.new_zeros(())
         for tiles in zip(*streams, strict=True):
             flat = torch.cat([to_float64(tile.rows).flatten(2).flatten(0, 1) for tile in tiles])
-            total = total + flat / (tiles[0].products() + ridge / self.spread) @ flat.T
+            total = total + flat / (tiles[0].products() + ridge / self.relative_variances) @ flat.T
         return total
 
     @cached_property
@@ -127,7 +131,7 @@ class LayerPosterior:
     def _ratios(self, ridge: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Eigenvalues over the ridge (groups, some left, right), and the left ones' counts."""
         step = max(1, 4 * _TILE_ELEMENTS // self.right.values.numel())
-        right = self.right.values.unsqueeze(1) * (self.spread / ridge)
+        right = self.right.values.unsqueeze(1) * (self.relative_variances / ridge)
         pairs = zip(self.left.values.split(step, 1), self.left.counts.split(step), strict=True)
         return ((values.unsqueeze(2) * right, counts) for values, counts in pairs)
 

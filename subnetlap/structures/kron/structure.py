@@ -14,10 +14,11 @@ from ...jacobians.rows import Rows
 from ...subnet import TensorPart
 from ...support.devices import CPU
 from ...support.ranks import Ranks
-from ..base import Saved, Structure
+from ...support.saved import Saved
+from ..base import Structure
 from ..outputs import SHARES_BYTES
 from ..per_weight import PerWeight
-from .covariance import KronPosterior
+from .covariance import KronCovariance
 from .layer import Layer, LayerShape, Sums
 from .sizes import FactorSize, largest_whole_order
 
@@ -157,8 +158,8 @@ class Kron(Structure):
             (_names(parts), text) for parts, text in sorted(lines, key=lambda e: e[0][0].position)
         ]
 
-    def posterior(self, scale: float, prior: PerWeight) -> KronPosterior:
-        return KronPosterior(self, scale, prior)
+    def covariance(self, scale: float, prior: PerWeight) -> KronCovariance:
+        return KronCovariance(self, scale, prior)
 
     def saved(self) -> Saved:
         tensors: dict[str, Tensor] = {}

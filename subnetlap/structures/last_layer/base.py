@@ -47,7 +47,7 @@ class LastLayer:
         return flat.unflatten(-1, (self.form.outputs, -1))
 
 
-class Covariances(NamedTuple):
+class OutputCovariances(NamedTuple):
     """diag(diagonal) + basis · diag(gains) · basisᵀ, for R priors and n rows, in float64."""
 
     diagonal: Tensor | None  # (R, n, C)
@@ -68,13 +68,13 @@ class Covariances(NamedTuple):
             variances = (self.basis.square() @ self.gains.permute(1, 2, 0)).permute(2, 0, 1)
         return variances if self.diagonal is None else (variances + self.diagonal).clamp(min=0)
 
-    def of_first_prior(self) -> "Covariances":
+    def of_first_prior(self) -> "OutputCovariances":
         diagonal, gains = (
             each if each is None else each[:1] for each in (self.diagonal, self.gains)
         )
-        return Covariances(diagonal, self.basis, gains, self.squares)
+        return OutputCovariances(diagonal, self.basis, gains, self.squares)
 
-    def of_units(self, units: Tensor) -> "Covariances":
+    def of_units(self, units: Tensor) -> "OutputCovariances":
         """Between these distinct units (n, k) of each row."""
         diagonal, basis = self.diagonal, self.basis
         if diagonal is not None:
@@ -83,13 +83,13 @@ class Covariances(NamedTuple):
             basis = basis[units]
         elif basis is not None:
             basis = basis.gather(1, units.unsqueeze(2).expand(-1, -1, basis.shape[2]))
-        return Covariances(diagonal, basis, self.gains)
+        return OutputCovariances(diagonal, basis, self.gains)
 
-    def scaled(self, slopes: Tensor) -> "Covariances":
+    def scaled(self, slopes: Tensor) -> "OutputCovariances":
         """Of the outputs times `slopes` (n, C)."""
         diagonal = None if self.diagonal is None else self.diagonal * slopes.square()
         basis = None if self.basis is None else self.basis * slopes.unsqueeze(2)
-        return Covariances(diagonal, basis, self.gains)
+        return OutputCovariances(diagonal, basis, self.gains)
 
     def centred_variances(self, shares: Tensor | None = None) -> Tensor:
         """(R, n, C): of the outputs less their mean, which `shares` (n, C) may weight."""
@@ -102,7 +102,7 @@ class Covariances(NamedTuple):
             common = (diagonal * weights**2).sum(dim=2, keepdim=True)
             diagonal = diagonal * (1 - 2 * weights) + common
         squares = basis.square().T if basis is not None and basis.ndim == 2 else None
-        return Covariances(diagonal, basis, self.gains, squares).variances()
+        return OutputCovariances(diagonal, basis, self.gains, squares).variances()
 
     def first_matrix(self) -> Tensor:
         """(n, C, C), under the first prior."""
@@ -112,12 +112,12 @@ class Covariances(NamedTuple):
         return matrix if self.diagonal is None else matrix + self.diagonal[0].diag_embed()
 
 
-class Head(Constants):
-    """From a last layer's features (n, inputs + 1) in float64, to its outputs' `Covariances`."""
+class ClosedForm(Constants):
+    """From a last layer's features (n, inputs + 1) in float64, to its outputs' covariances."""
 
     row_elements = 0  # of working memory, for each row of features
-    has_score = False  # whether it gives `Covariances.sums`
+    has_score = False  # whether it gives `OutputCovariances.sums`
     needs_plain_logits = False  # whether it gives `centred_total`, which no later step keeps true
 
-    def forward(self, features: Tensor) -> Covariances:
+    def forward(self, features: Tensor) -> OutputCovariances:
         raise NotImplementedError

@@ -8,8 +8,8 @@ from ...subnet import TensorPart
 from ...support.buffers import Constants
 from ...support.devices import CPU
 from ..factorise import Spectrum
-from ..gram import GramPosterior
-from .base import Covariances, Head, LastLayer
+from ..gram import GramCovariance
+from .base import ClosedForm, LastLayer, OutputCovariances
 
 _MOST_PADDING = 4  # times the selected entries, up to which each unit gets a table of its own
 _SMALL_TABLE = 2**20  # elements, up to which a table stays in float64
@@ -56,7 +56,7 @@ class _Product(Constants):
         return torch.bmm(picked.transpose(0, 1), table).transpose(0, 1).double()
 
 
-class DiagonalHead(Head):
+class DiagonalForm(ClosedForm):
     variances: Tensor
 
     def __init__(self, layer: LastLayer, variances: Tensor) -> None:
@@ -65,11 +65,11 @@ class DiagonalHead(Head):
         self.keep(variances=layer.matrix_of(variances).mT)
         self.row_elements = len(variances) * layer.form.outputs
 
-    def forward(self, features: Tensor) -> Covariances:
-        return Covariances(features.square() @ self.variances)
+    def forward(self, features: Tensor) -> OutputCovariances:
+        return OutputCovariances(features.square() @ self.variances)
 
 
-class DenseHead(Head):
+class DenseForm(ClosedForm):
     """Coordinates along the curvature's eigenvectors serve every prior at once.
 
     Reading a large table bounds a request's time. In the model's own precision it is half the size,
@@ -96,11 +96,11 @@ class DenseHead(Head):
         self.keep(gains=1 / (spectrum.values + ridges) / scales)
         self.row_elements = 3 * layer.form.outputs * len(root)
 
-    def forward(self, features: Tensor) -> Covariances:
-        return Covariances(None, self.product.forward(features), self.gains)
+    def forward(self, features: Tensor) -> OutputCovariances:
+        return OutputCovariances(None, self.product.forward(features), self.gains)
 
 
-class GramHead(Head):
+class GramForm(ClosedForm):
     """Woodbury's identity. It subtracts from the prior's variance, so all of it is in float64."""
 
     gains: Tensor
@@ -109,16 +109,16 @@ class GramHead(Head):
     owners: Tensor
     cotangents: Tensor
 
-    def __init__(self, layer: LastLayer, posterior: GramPosterior, priors: Tensor) -> None:
+    def __init__(self, layer: LastLayer, covariance: GramCovariance, priors: Tensor) -> None:
         super().__init__()
-        device, (values, vectors) = posterior.device, posterior.spectrum
+        device, (values, vectors) = covariance.device, covariance.spectrum
         ridges, scales = priors[:, :, None, None]
-        spread = posterior.deviations.square().expand(posterior.curvature.size)
-        self.prior = DiagonalHead(layer, spread / (ridges * scales)[:, 0])
+        spread = covariance.deviations.square().expand(covariance.curvature.size)
+        self.prior = DiagonalForm(layer, spread / (ridges * scales)[:, 0])
         self.keep(gains=-1 / (values + ridges) / (ridges * scales), vectors=vectors, inputs=None)
         self.products = torch.nn.ModuleList()
-        for part, weights in posterior.spread:
-            blocks = [rows.by_position[part.position] for rows in posterior.curvature.segments]
+        for part, weights in covariance.relative_variances:
+            blocks = [rows.by_position[part.position] for rows in covariance.curvature.segments]
             factored = [block.double() for block in blocks if isinstance(block, Factored)]
             if part is layer.weight and len(factored) == len(blocks) and not weights.ndim:
                 self._keep_factored(factored, float(weights))
@@ -127,13 +127,13 @@ class GramHead(Head):
             self.products.append(self._product(layer, part, rows * weights.to(device)))
         self.row_elements = 4 * layer.form.outputs * len(values)
 
-    def forward(self, features: Tensor) -> Covariances:
+    def forward(self, features: Tensor) -> OutputCovariances:
         terms = [product(features) for product in self.products]
         if self.inputs is not None:
             kernel = (features[:, :-1] @ self.inputs)[:, self.owners]
             terms.append(kernel.unsqueeze(1) * self.cotangents)
         cross = sum(terms[1:], terms[0])
-        return Covariances(self.prior(features).diagonal, cross @ self.vectors, self.gains)
+        return OutputCovariances(self.prior(features).diagonal, cross @ self.vectors, self.gains)
 
     @staticmethod
     def _product(layer: LastLayer, part: TensorPart, rows: Tensor) -> _Product:

@@ -9,13 +9,13 @@ from torch import Tensor
 from ...jacobians.outer import MatrixForm
 from ...support.randomness import signs
 from ..kron.inputs import input_gains
-from ..kron.solve import LayerPosterior
-from .base import Covariances, Head
+from ..kron.solve import LayerCovariance
+from .base import ClosedForm, OutputCovariances
 
 _SKETCH_SEED = 1  # saved calibrations depend on it
 
 
-class KronHead(Head):
+class KronForm(ClosedForm):
     has_score = True
     rotation: Tensor
     lengths: Tensor | None
@@ -24,16 +24,16 @@ class KronHead(Head):
     squares: Tensor
     score_weights: Tensor
 
-    def __init__(self, posterior: LayerPosterior, priors: Tensor) -> None:
+    def __init__(self, covariance: LayerCovariance, priors: Tensor) -> None:
         super().__init__()
-        left, right, form = posterior.left, posterior.right, posterior.layer.shape.form
+        left, right, form = covariance.left, covariance.right, covariance.layer.shape.form
         assert left.vectors is not None and right.vectors is not None and form is not None
         scales = right.scaled(right.values.new_ones(right.order))
         scales = torch.nn.functional.pad(scales, (0, form.inputs + 1 - right.order))
         vectors = torch.nn.functional.pad(right.vectors[0], (0, 0, 0, len(scales) - right.order))
         ridges, divisors = priors[:, :, None, None]
         products = right.values[0, :, None] * left.values[0]
-        gains = 1 / (products + ridges / posterior.spread) / divisors
+        gains = 1 / (products + ridges / covariance.relative_variances) / divisors
         self.has_remainder = left.has_remainder
         self.keep(
             rotation=scales[:, None] * vectors,
@@ -45,7 +45,7 @@ class KronHead(Head):
         )
         self.row_elements = 4 * len(gains) * left.order + 2 * right.order
 
-    def forward(self, features: Tensor) -> Covariances:
+    def forward(self, features: Tensor) -> OutputCovariances:
         squares = (features @ self.rotation).square()
         if self.lengths is not None:
             rest = features.square() @ self.lengths - squares.sum(dim=1, keepdim=True)
@@ -54,22 +54,24 @@ class KronHead(Head):
         if self.has_remainder:
             rest = gains[..., -1:]
             gains, diagonal = gains[..., :-1] - rest, rest.expand(-1, -1, self.basis.shape[0])
-        return Covariances(diagonal, self.basis, gains, self.squares, squares @ self.score_weights)
+        return OutputCovariances(
+            diagonal, self.basis, gains, self.squares, squares @ self.score_weights
+        )
 
 
-class ScoredHead(Head):
+class ScoredForm(ClosedForm):
     """For a weight whose bias has a block of its own. Its input factor still gives the score."""
 
     has_score = True
 
-    def __init__(self, whole: Head, weight: KronHead) -> None:
+    def __init__(self, whole: ClosedForm, weight: KronForm) -> None:
         super().__init__()
         self.whole, self.weight = whole, weight
         self.row_elements = whole.row_elements + weight.row_elements
 
-    def forward(self, features: Tensor) -> Covariances:
+    def forward(self, features: Tensor) -> OutputCovariances:
         own = self.whole(features)
-        return Covariances(
+        return OutputCovariances(
             own.diagonal, own.basis, own.gains, own.squares, self.weight(features).sums
         )
 
@@ -78,7 +80,7 @@ class ScoredHead(Head):
 class LayerInputs:
     """What a posterior knows of one layer's inputs in training."""
 
-    _posterior: LayerPosterior
+    _posterior: LayerCovariance
 
     @property
     def positions(self) -> tuple[int, ...]:
