@@ -4,8 +4,11 @@ import inspect
 import pytest
 import torch
 
-from tests import second_device
-from tests.second_device.worker import Worker
+from tests.helpers import second_device
+from tests.helpers.global_flags import BACKENDS, global_flags
+from tests.helpers.second_device.worker import Worker
+
+pytest.register_assert_rewrite("tests.helpers.checks", "tests.helpers.kron_checks")
 
 WORKER = Worker()
 
@@ -40,3 +43,13 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(scope="session")
 def device(request):
     return torch.device(request.config.getoption("--device"))
+
+
+@pytest.fixture
+def tf32():
+    before = global_flags()[0]
+    for backend in BACKENDS:
+        backend.fp32_precision = "tf32"
+    yield
+    for backend, precision in zip(BACKENDS, before, strict=True):
+        backend.fp32_precision = precision

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 import subnetlap as sl
 from subnetlap.gradients import clip, compress, noisy_sum, per_example, top_k_mask
-from tests import oracle
-from tests.problem import convolutional, dense, normal, problem
-from tests.zoo import ENGINES
+from tests.helpers import oracle
+from tests.helpers.problems.labelled import convolutional, dense, normal, problem
+from tests.helpers.zoo import ENGINES
 
 # Columns 0, 2 and 5 belong to the bias, the other six to the weight.
 SUBNET = sl.Subnet.from_indices(nn.Linear(2, 3), [7, 0, 6, 4, 2, 8, 1, 5, 3])

@@ -13,8 +13,8 @@ from subnetlap.likelihoods.base import FoldedLikelihood
 from subnetlap.likelihoods.registry import LIKELIHOODS
 from subnetlap.structures.diag import Diag
 from subnetlap.structures.registry import STRUCTURES
-from tests.oracle import assert_matches
-from tests.posterior.problems import Poisson, mlp, normal
+from tests.helpers.oracle import assert_matches
+from tests.helpers.problems.posterior import Poisson, mlp, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*at the edge")
 

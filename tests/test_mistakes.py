@@ -8,9 +8,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import subnetlap as sl
-from tests import oracle
-from tests.problem import convolutional, dense, problem
-from tests.zoo.case import Net
+from tests.helpers import oracle
+from tests.helpers.checks import refused
+from tests.helpers.problems.labelled import convolutional, dense, problem
+from tests.helpers.zoo.case import Net
 
 NOT_FINITE = [math.nan, math.inf, -math.inf]
 
@@ -20,11 +21,6 @@ class Unread:
 
     def __iter__(self):
         pytest.fail("the data was read")
-
-
-def refused(*words, error=sl.SubnetlapError):
-    """An error whose message matches all of `words`, in any order."""
-    return pytest.raises(error, match="(?s)" + "".join(f"(?=.*{word})" for word in words))
 
 
 @pytest.mark.parametrize(

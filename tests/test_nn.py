@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import subnetlap as sl
 from subnetlap.nn import SpatialAvgGroupLinear, repeated_dot
-from tests import oracle
+from tests.helpers import oracle
 
 ENGINES = ["auto", "layerwise", "functional", "forward", "loop"]
 BATCH, POSITIONS, GROUPS, CHANNELS, OUT = 2, 4, 3, 2, 5

@@ -9,9 +9,9 @@ from torch import nn
 from torch.func import functional_call, jacrev
 
 import subnetlap as sl
-from tests import oracle
-from tests.problem import convolutional, dense
-from tests.state import unchanged
+from tests.helpers import oracle
+from tests.helpers.problems.labelled import convolutional, dense
+from tests.helpers.state import unchanged
 
 INDICES = [40, 3, 56, 0, 31, 29, 30]
 

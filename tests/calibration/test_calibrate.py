@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import subnetlap as sl
 from subnetlap.calibration import measuring, steps
 from subnetlap.decisions.held_back import held_back
-from tests.calibration.problems import (
+from tests.helpers.problems.calibration import (
     NOISE,
     OVERCONFIDENCE,
     STRUCTURES,

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from tests.oracle import assert_matches
-from tests.posterior.problems import mlp, normal, seeded, targets
-from tests.zoo.case import Net
+from tests.helpers.oracle import assert_matches
+from tests.helpers.problems.posterior import mlp, normal, seeded, targets
+from tests.helpers.zoo.case import Net
 
 
 def labelled(model, likelihood, count, seed):

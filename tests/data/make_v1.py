@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tests.posterior.problems import Problem
+from tests.helpers.problems.posterior import Problem
 
 OPTIONS = {
     "prior_precision": [0.5 + index / 8 for index in range(16)],

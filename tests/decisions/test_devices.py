@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.problem import dense
-from tests.second_device.comparing import assert_same_on_devices, few_priors
+from tests.helpers.problems.labelled import dense
+from tests.helpers.second_device.comparing import assert_same_on_devices, few_priors
 
 
 @pytest.mark.second_device

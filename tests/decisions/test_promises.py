@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import subnetlap as sl
-
-from .tasks import TASKS
+from tests.helpers.problems.decisions import TASKS
 
 EXAMPLES, HELD_BACK = 1500, 500
 

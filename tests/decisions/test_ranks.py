@@ -11,8 +11,7 @@ from subnetlap.decisions import held_back as module
 from subnetlap.decisions.abstention import lowest_safe_log_odds
 from subnetlap.decisions.held_back import HeldBackScores, held_back
 from subnetlap.model.layout import OutputLayout
-
-from .tasks import labels_from
+from tests.helpers.problems.decisions import labels_from
 
 QUICK = settings(max_examples=25, deadline=None, derandomize=True)
 

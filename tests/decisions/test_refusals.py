@@ -8,8 +8,7 @@ from safetensors import safe_open
 
 import subnetlap as sl
 from subnetlap.storage.container import read_file, write_file
-
-from .tasks import TASKS
+from tests.helpers.problems.decisions import TASKS
 
 DECISIONS = {
     "set": ("classes", lambda prediction: prediction.prediction_set(0.95)),

@@ -8,15 +8,15 @@ from torch import nn
 from torch.nn import functional as F
 
 import subnetlap as sl
-from tests import oracle
-from tests.kron.oracle import assert_one_gaussian, curvature_of
-from tests.operations import recorded
-from tests.oracle import assert_matches
-from tests.posterior.problems import normal, seeded
-from tests.problem import problem
-from tests.second_device.comparing import assert_same_on_devices
-from tests.zoo.case import Net
-from tests.zoo.common import STEPS, USES, WIDTH, model_with
+from tests.helpers import oracle
+from tests.helpers.kron_oracle import assert_one_gaussian, curvature_of
+from tests.helpers.operations import recorded
+from tests.helpers.oracle import assert_matches
+from tests.helpers.problems.labelled import problem
+from tests.helpers.problems.posterior import normal, seeded
+from tests.helpers.second_device.comparing import assert_same_on_devices
+from tests.helpers.zoo.case import Net
+from tests.helpers.zoo.common import STEPS, USES, WIDTH, model_with
 
 pytestmark = pytest.mark.filterwarnings("ignore:The outputs never depended")
 

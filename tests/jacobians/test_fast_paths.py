@@ -6,8 +6,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import subnetlap as sl
-from tests import oracle
-from tests.jacobians.test_shortcuts import wide_problem
+from tests.helpers import oracle
+from tests.helpers.problems.wide import wide_problem
 
 
 class Calls(TorchFunctionMode):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import subnetlap as sl
-from tests import oracle
-from tests.zoo import randomise_norms, seeded
+from tests.helpers import oracle
+from tests.helpers.zoo import randomise_norms, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 

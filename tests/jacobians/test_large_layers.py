@@ -13,12 +13,12 @@ from subnetlap.jacobians.front import one_batch
 from subnetlap.jacobians.planning.sizes import RowRequest
 from subnetlap.model.calling import ModelCall
 from subnetlap.support import products
-from tests import oracle
-from tests.operations import recorded
-from tests.oracle import assert_matches
-from tests.posterior.problems import normal, seeded
-from tests.test_repeated_calls import count_calls
-from tests.zoo.case import Net
+from tests.helpers import oracle
+from tests.helpers.checks import count_calls
+from tests.helpers.operations import recorded
+from tests.helpers.oracle import assert_matches
+from tests.helpers.problems.posterior import normal, seeded
+from tests.helpers.zoo.case import Net
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

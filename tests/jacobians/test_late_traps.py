@@ -7,9 +7,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import subnetlap as sl
-from tests import oracle
-from tests.zoo import seeded
-from tests.zoo.case import Net
+from tests.helpers import oracle
+from tests.helpers.zoo import seeded
+from tests.helpers.zoo.case import Net
 
 LATER = torch.arange(8) >= 2
 

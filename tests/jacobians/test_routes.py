@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from tests import oracle
-from tests.operations import recorded
-from tests.problem import dense, problem
-from tests.zoo import seeded
-from tests.zoo.case import Net
+from tests.helpers import oracle
+from tests.helpers.operations import recorded
+from tests.helpers.problems.labelled import dense, problem
+from tests.helpers.zoo import seeded
+from tests.helpers.zoo.case import Net
 
 EXAMPLES = 12
 

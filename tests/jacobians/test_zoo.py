@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import subnetlap as sl
-from tests import oracle, state
-from tests.zoo import CASES, ENGINES, REFUSED
+from tests.helpers import oracle, state
+from tests.helpers.zoo import CASES, ENGINES, REFUSED
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 every_refusal = pytest.mark.parametrize("case", REFUSED.values(), ids=list(REFUSED))

@@ -12,8 +12,14 @@ from torch.utils.data import DataLoader
 
 import subnetlap as sl
 from subnetlap.laplace_torch import SubnetEF, SubnetGGN
-from tests.laplace_torch.cases import conv_net, inputs, loader, shuffled_indices, token_net
-from tests.state import unchanged
+from tests.helpers.problems.laplace_torch import (
+    conv_net,
+    inputs,
+    loader,
+    shuffled_indices,
+    token_net,
+)
+from tests.helpers.state import unchanged
 
 PAIRS = pytest.mark.parametrize(
     "pair", [(SubnetGGN, CurvlinopsGGN), (SubnetEF, CurvlinopsEF)], ids=["ggn", "ef"]

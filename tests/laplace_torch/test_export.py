@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import subnetlap as sl
 from subnetlap.laplace_torch import to_laplace_torch
-from tests.laplace_torch.cases import conv_net, inputs, loader, token_net
-from tests.state import unchanged
+from tests.helpers.problems.laplace_torch import conv_net, inputs, loader, token_net
+from tests.helpers.state import unchanged
 
 INDICES = [20, 3, 17, 0, 16]  # on both sides of the frozen tensor
 

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import subnetlap as sl
 from subnetlap.laplace_torch import SubnetGGN
-from tests import oracle
-from tests.laplace_torch.cases import loader
-from tests.posterior.problems import normal, seeded, targets
+from tests.helpers import oracle
+from tests.helpers.problems.laplace_torch import loader
+from tests.helpers.problems.posterior import normal, seeded, targets
 
 
 def images():

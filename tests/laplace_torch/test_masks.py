@@ -6,8 +6,8 @@ from laplace import DiagLaplace
 from laplace.utils import subnetmask
 
 import subnetlap as sl
-from tests.laplace_torch.cases import conv_net, inputs, loader
-from tests.state import assert_unchanged, snapshot
+from tests.helpers.problems.laplace_torch import conv_net, inputs, loader
+from tests.helpers.state import assert_unchanged, snapshot
 
 MASKS = {
     "RandomSubnetMask": lambda model: [9],

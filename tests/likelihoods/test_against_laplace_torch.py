@@ -3,8 +3,8 @@
 import pytest
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests import oracle
-from tests.problem import convolutional
+from tests.helpers import oracle
+from tests.helpers.problems.labelled import convolutional
 
 
 @pytest.mark.parametrize("structure", ["full", "gram", "diag"])

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 import subnetlap as sl
 from subnetlap.likelihoods import Bernoulli
-from tests import oracle
-from tests.likelihoods.reference import assert_all_curvatures
-from tests.problem import dense, normal, problem
+from tests.helpers import oracle
+from tests.helpers.likelihood_oracle import assert_all_curvatures
+from tests.helpers.problems.labelled import dense, normal, problem
 
 
 def binary_cross_entropy(y, pos_weight=None):

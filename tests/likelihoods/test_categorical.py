@@ -7,9 +7,9 @@ from torch.nn import functional as F
 
 import subnetlap as sl
 from subnetlap.likelihoods import Categorical
-from tests import oracle
-from tests.likelihoods.reference import assert_all_curvatures, assert_posterior
-from tests.problem import dense, normal, problem
+from tests.helpers import oracle
+from tests.helpers.likelihood_oracle import assert_all_curvatures, assert_posterior
+from tests.helpers.problems.labelled import dense, normal, problem
 
 WEIGHT = torch.tensor([0.5, 3.0, 0.0], dtype=torch.float64)
 

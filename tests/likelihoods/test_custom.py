@@ -5,8 +5,9 @@ import torch
 from torch.distributions import Cauchy, MultivariateNormal, Poisson
 
 import subnetlap as sl
-from tests.likelihoods.reference import assert_all_curvatures, assert_posterior
-from tests.problem import dense, normal, problem
+from tests.helpers.custom_likelihoods import CorrelatedWithLowRank, Softmax
+from tests.helpers.likelihood_oracle import assert_all_curvatures, assert_posterior
+from tests.helpers.problems.labelled import dense, normal, problem
 
 
 class Counts:
@@ -28,21 +29,6 @@ class Correlated:
         factor = normal(3, 3).to(outputs)
         covariance = factor @ factor.T + torch.eye(3).to(outputs)
         return MultivariateNormal(outputs, covariance).log_prob(targets)
-
-
-class CorrelatedWithLowRank:
-    """Only the sum of the outputs is observed."""
-
-    def log_prob(self, outputs, targets):
-        return -(outputs - targets).sum(dim=1).square() / 2
-
-    def hessian_root(self, outputs, targets):
-        return torch.ones_like(outputs).unsqueeze(1)
-
-
-class Softmax:
-    def log_prob(self, outputs, targets):
-        return torch.distributions.Categorical(logits=outputs).log_prob(targets)
 
 
 class HeavyTails:

@@ -6,14 +6,14 @@ from torch import nn
 from torch.distributions import MultivariateNormal, Normal, kl_divergence
 
 import subnetlap as sl
-from tests import oracle
-from tests.likelihoods.reference import (
+from tests.helpers import oracle
+from tests.helpers.likelihood_oracle import (
     assert_all_curvatures,
     assert_empirical_fisher,
     assert_posterior,
     curvature,
 )
-from tests.problem import dense, normal, problem
+from tests.helpers.problems.labelled import dense, normal, problem
 
 PER_OUTPUT = torch.tensor([0.3, 1.0, 2.0], dtype=torch.float64)
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from tests import oracle
-from tests.posterior.problems import Problem, mlp, normal, seeded, shuffled
+from tests.helpers import oracle
+from tests.helpers.problems.posterior import Problem, mlp, normal, seeded, shuffled
 
 
 @pytest.mark.parametrize(

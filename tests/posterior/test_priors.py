@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from tests import state
-from tests.operations import recorded
-from tests.oracle import assert_matches
-from tests.posterior.problems import Problem, conv_problem, every_structure, normal, seeded
+from tests.helpers import state
+from tests.helpers.operations import recorded
+from tests.helpers.oracle import assert_matches
+from tests.helpers.problems.posterior import Problem, conv_problem, every_structure, normal, seeded
 
 
 def assert_posterior(laplace, problem, structure, mean=0.0, **settings):

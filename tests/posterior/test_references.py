@@ -7,9 +7,9 @@ from torch.distributions import MultivariateNormal
 from torch.utils.data import DataLoader, TensorDataset
 
 import subnetlap as sl
-from tests import state
-from tests.oracle import assert_matches
-from tests.posterior.problems import batches, conv_problem, every_structure, normal
+from tests.helpers import state
+from tests.helpers.oracle import assert_matches
+from tests.helpers.problems.posterior import batches, conv_problem, every_structure, normal
 
 
 @every_structure

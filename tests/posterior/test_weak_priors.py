@@ -7,8 +7,14 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from tests import oracle
-from tests.posterior.problems import assert_relative, every_structure, normal, seeded, shuffled
+from tests.helpers import oracle
+from tests.helpers.problems.posterior import (
+    assert_relative,
+    every_structure,
+    normal,
+    seeded,
+    shuffled,
+)
 
 PRIOR = 1e-6
 

@@ -12,16 +12,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.select import (
-    LargestMagnitude,
-    LargestUpdate,
-    LastLayer,
-    LayerWise,
-    Named,
-    Random,
-)
-from tests.problem import dense
-from tests.zoo.case import Net
+from subnetlap.select import LargestMagnitude, LargestUpdate, LastLayer, LayerWise, Named, Random
+from tests.helpers.problems.labelled import dense
+from tests.helpers.zoo.case import Net
 
 generated = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 # Few distinct values, so that most draws have ties.

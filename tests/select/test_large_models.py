@@ -11,16 +11,10 @@ import subnetlap as sl
 from subnetlap.select import Greedy, LargestGradient, Named, Trainable, scoring, squares
 from subnetlap.select.sampled_rows import RowSampler
 from subnetlap.support import pages
-from tests import oracle
-from tests.select.test_data_driven import (
-    batches,
-    brute_force,
-    curvature_and_rows,
-    problem,
-)
-from tests.test_mistakes import refused
-from tests.test_repeated_calls import count_calls
-from tests.zoo import seeded
+from tests.helpers import oracle
+from tests.helpers.checks import count_calls, refused
+from tests.helpers.problems.selection import batches, brute_force, curvature_and_rows, problem
+from tests.helpers.zoo import seeded
 
 
 class Text(nn.Module):

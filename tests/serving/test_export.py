@@ -5,7 +5,15 @@ import torch
 from torch.export import Dim
 
 import subnetlap as sl
-from tests.serving.cases import Net, Pooled, assert_same, fitted, head, log_softmax, padded
+from tests.helpers.problems.serving import (
+    Net,
+    Pooled,
+    assert_same,
+    fitted,
+    head,
+    log_softmax,
+    padded,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 

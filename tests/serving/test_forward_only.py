@@ -6,7 +6,7 @@ from torch import nn
 
 import subnetlap as sl
 from subnetlap.prediction.closed_form import layer_scores
-from tests.serving.cases import Net, Pooled, Segmenter, assert_same, fitted, head, padded
+from tests.helpers.problems.serving import Net, Pooled, Segmenter, assert_same, fitted, head, padded
 
 
 @pytest.fixture(autouse=True)

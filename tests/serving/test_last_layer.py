@@ -9,8 +9,8 @@ import subnetlap as sl
 from subnetlap.structures import last_layer as heads
 from subnetlap.structures.kron import sizes, structure
 from subnetlap.support import pieces
-from tests.operations import Operations
-from tests.serving.cases import (
+from tests.helpers.operations import Operations
+from tests.helpers.problems.serving import (
     ByHand,
     Net,
     Poisson,

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from tests.second_device.backend import NO_FLOAT64, OTHER
-from tests.serving.cases import Net, Poisson, Pooled, assert_same, fitted, head, padded
-from tests.state import unchanged
+from tests.helpers.problems.serving import Net, Poisson, Pooled, assert_same, fitted, head, padded
+from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
+from tests.helpers.state import unchanged
 
 ROUTES = ["last layer", "general", "forward only"]
 X = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))

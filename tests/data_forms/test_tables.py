@@ -1,0 +1,187 @@
+"""Frames, arrays, datasets and single pairs give the fit of the clean batches."""
+
+import re
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset, TensorDataset
+
+import subnetlap as sl
+from tests.helpers import oracle
+from tests.helpers.checks import refused
+from tests.helpers.datasets import Indexed
+from tests.helpers.problems.labelled import dense, normal, problem
+from tests.helpers.zoo.case import Net
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*at the edge", "ignore:.*data of the fit")
+NAMES = list("abcde")
+
+
+@pytest.fixture(scope="module")
+def p():
+    return dense(dtype=torch.float32, size=None)
+
+
+def tables(p):
+    index = np.arange(len(p.x))[::-1] + 10
+    frame = pd.DataFrame(p.x.double().numpy(), index, NAMES)
+    return frame, pd.Series(p.y.numpy(), index, name="label")
+
+
+class Streamed(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def examples(p):
+    return list(zip(p.x.double().numpy(), p.y.tolist(), strict=True))
+
+
+FORMS = {
+    "a frame and a series": tables,
+    "batches of them": lambda p: [[t.iloc[r] for t in tables(p)] for r in (slice(4), slice(4, 9))],
+    "float64 arrays": lambda p: (p.x.double().numpy(), p.y.numpy()),
+    "a pair": lambda p: (p.x, p.y),
+    "a named pair": lambda p: namedtuple("Examples", "x y")(p.x, p.y),
+    "a pair with a list of labels": lambda p: [(p.x,), p.y.tolist()],
+    "one mapping": lambda p: {"input": tables(p)[0], "labels": tables(p)[1]},
+    "a dataset": lambda p: TensorDataset(p.x, p.y),
+    "a dataset of arrays": lambda p: Indexed(examples(p)),
+    "an iterable dataset": lambda p: Streamed(examples(p)),
+    "an iterable dataset of batches": lambda p: Streamed(p.batches()),
+    "a list of examples": examples,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_oracles_fit(p, form):
+    p.assert_fitted(p.fit(FORMS[form](p)), 1e-5)
+
+
+@pytest.mark.parametrize("structure", ["full", "gram", "diag", "kron"])
+def test_every_structure_before_and_after_saving(p, structure, tmp_path):
+    clean, (frame, labels) = p.fit(structure=structure), tables(p)
+    p.fit((frame, labels), structure=structure).save(tmp_path / "posterior")
+    laplace = sl.load(tmp_path / "posterior", p.model)
+    oracle.assert_matches(laplace.precision(), clean.precision(), 1e-6)
+    for x in frame, frame[NAMES[::-1]], {"input": frame[NAMES[::-1]]}, frame.to_numpy():
+        p.assert_predicted(laplace.predict(x), clean.precision(), 1e-5)
+
+
+@pytest.mark.parametrize("form", ["a frame and a series", "an iterable dataset"])
+def test_every_call_takes_them(p, form):
+    results = []
+    for data in FORMS[form](p), [(p.x, p.y)]:
+        laplace = sl.fit(p.model, data, "classification", 6).update(data).tune(data)
+        chosen = sl.select.LastLayer()(p.model, data).indices
+        nll = laplace.evaluate(data).scores["nll"]["laplace"]
+        results.append((chosen, nll, laplace.calibrate(data).predict(p.x).probs))
+    torch.testing.assert_close(*results)
+
+
+def test_columns_of_any_numeric_dtype(p):
+    frame, labels = tables(p)
+    frame = frame.assign(a=range(9), b=frame.b > 0, c=[1, 5, 7] * 3, d=frame.d > 0)
+    clean = torch.tensor(frame.to_numpy(float), dtype=torch.float32).contiguous()
+    typed = frame.astype({"a": "Int64", "c": "category", "d": "boolean", "e": "Float64"})
+    wanted = p.fit((clean, p.y)).precision()
+    for data in (frame, labels.astype("category")), (typed, labels.astype("Int8")):
+        assert torch.equal(p.fit(data).precision(), wanted)
+    laplace = p.fit((frame.astype(object), labels))
+    assert torch.equal(laplace.precision(), wanted)
+    assert torch.equal(laplace.predict(frame.astype(int)).mean, p.model(clean.trunc()))
+    typed.loc[12, "a"] = pd.NA
+    assert laplace.predict(typed).probs.isnan().all(dim=1).tolist() == list(typed.index == 12)
+    with refused("missing", "column 'a'", "index 12"):
+        p.fit((typed, labels))
+
+
+@pytest.mark.parametrize(
+    "column, kind",
+    [
+        (list("xyzxyzxyz"), "text"),
+        (pd.Categorical(list("xyzxyzxyz")), "text"),
+        (["1", 2] * 4 + [3], "mixed"),
+        (pd.date_range("2020", periods=9), "dates"),
+        (pd.to_timedelta(range(9), "s"), "dates"),
+    ],
+)
+def test_a_column_that_holds_no_numbers_is_refused_by_name(p, column, kind):
+    frame, labels = tables(p)
+    with refused("column 'c'", kind):
+        p.fit((frame.assign(c=column), labels))
+    with refused("column 'kind' of the target", kind):
+        p.fit((frame, pd.Series(column, frame.index, name="kind")))
+
+
+def test_columns_are_known_by_name():
+    p = dense("regression", outputs=2)
+    frame, targets = (
+        pd.DataFrame(p.x.numpy(), columns=NAMES),
+        pd.DataFrame(p.y.numpy(), columns=["u", "v"]),
+    )
+    turned = frame[NAMES[::-1]].iloc[4:], targets[["v", "u"]].iloc[4:]
+    laplace = p.fit([(frame.iloc[:4], targets.iloc[:4]), turned])
+    p.assert_fitted(laplace)
+    with refused(r"lacks \['e'\] and also has \['f'\]"):
+        laplace.predict(frame.rename(columns={"e": "f"}))
+    with refused("inputs alone"):
+        laplace.predict((frame, targets))
+    with refused("no targets", "drop"):
+        p.fit(frame)
+    nameless = p.fit()  # which no earlier call can teach an order
+    nameless.predict(frame)
+    flipped = nameless.predict(frame[NAMES[::-1]]).mean
+    oracle.assert_matches(flipped, p.model(p.x.flip(1)))
+
+
+def test_an_index_that_is_not_aligned(p):
+    frame, labels = tables(p)
+    counted = frame.reset_index(drop=True)
+    p.assert_fitted(p.fit((counted, labels)), 1e-5)  # as after scikit-learn's split and scaler
+    shuffled = labels.set_axis(range(8, -1, -1))
+    for data in (
+        (frame, labels.sort_index()),
+        (frame, labels.rename(lambda i: -i)),
+        (counted, shuffled),
+    ):
+        with refused("not aligned", r"y.loc\[x.index\]"):
+            p.fit(data)
+
+
+def test_an_array_that_the_model_takes_as_it_is_keeps_its_digits():
+    model = Net(lambda self, t: self.layer((t - 1e9).float()), layer=nn.Linear(2, 1))
+    times = 1e9 + normal(5, 2).numpy()
+    laplace = sl.fit(model, (times, np.zeros(5)), "regression")
+    assert torch.equal(laplace.predict(times).mean, model(torch.from_numpy(times)))
+
+
+def test_indices_stay_whole_numbers_beside_floats_that_are_cast():
+    def run(self, kinds, x):
+        return self.layer(x) + self.table(kinds)
+
+    model = Net(run, layer=nn.Linear(2, 1), table=nn.Embedding(3, 1))
+    kinds, x = np.array([0, 2, 1, 1]), normal(4, 2).numpy()
+    laplace = sl.fit(model, ((kinds, x), np.zeros(4)), "regression")
+    wanted = model(torch.tensor(kinds), torch.tensor(x).float())
+    assert torch.equal(laplace.predict((kinds, x)).mean, wanted)
+
+
+def test_a_dataset_of_sequences_of_several_lengths():
+    p = problem(lambda: Net(lambda m, x: m.a(x).mean(1), a=nn.Linear(2, 3)), (5, 2), "regression")
+    items = [(x[: 4 + i // 5], y) for i, (x, y) in enumerate(zip(p.x, p.y, strict=True))]
+    wanted = p.fit([(p.x[:5, :4], p.y[:5]), (p.x[5:], p.y[5:])]).precision()
+    oracle.assert_matches(p.fit(Indexed(items)).precision(), wanted)
+
+
+def test_the_package_imports_neither_pandas_nor_pyg():
+    sources = [each.read_text() for each in Path(sl.__file__).parent.rglob("*.py")]
+    assert sources and not re.search(r"(?m)^ *(from|import) (pandas|torch_geo)", "".join(sources))

@@ -1,0 +1,120 @@
+"""`fit` with no subnet: what it chooses, and that it says so."""
+
+import pytest
+import torch
+from torch import nn
+
+import subnetlap as sl
+from tests.helpers import oracle, state
+from tests.helpers.oracle import assert_matches
+from tests.helpers.problems.posterior import batches, mlp, normal, seeded
+
+
+def labelled(*shape, classes=3, dtype=torch.float64):
+    return [(normal(*shape).to(dtype), torch.arange(shape[0]) % classes)]
+
+
+def test_a_small_model_is_taken_whole_and_exactly(device):
+    model, data = mlp().to(device), labelled(40, 4)
+    with state.unchanged(model):
+        laplace = sl.fit(model, data, "classification")
+    exact = sl.fit(model, data, "classification", range(51), structure="full")
+    assert_matches(laplace.precision(), exact.precision())
+    assert "chose all 51 weights, as that is exact" in repr(laplace)
+
+
+@pytest.mark.parametrize("hidden", [6, 600])
+def test_only_trainable_weights_are_taken_unless_there_are_none(hidden):
+    model, data = mlp(inputs=10, hidden=hidden), labelled(9, 10)
+    model[2].requires_grad_(False)
+    assert sl.fit(model, data, "classification").subnet == sl.select.Trainable()(model)
+    assert list(sl.select.Trainable()(model).counts) == ["0.weight", "0.bias"]
+    model.requires_grad_(False)
+    assert sl.fit(model, data, "classification").subnet == sl.Subnet.whole(model)
+    with pytest.raises(sl.SubnetlapError, match="requires_grad_"):
+        sl.select.Trainable()(model)
+
+
+def test_a_larger_model_gets_kronecker_factors_from_one_reading(tmp_path, device):
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 3)
+    model, ((x, y),) = nn.Sequential(*layers).double().to(device), labelled(12, 1, 18, 18)
+    with state.unchanged(model):
+        laplace = sl.fit(model, iter([(x[:0], y[:0]), *batches(x, y, 5)]), "classification")
+    wanted = sl.fit(model, [(x, y)], "classification", sl.Subnet.whole(model), structure="kron")
+    assert (laplace.structure, laplace.examples) == ("kron", 12)
+    assert_matches(laplace.predict(x).covariance, wanted.predict(x).covariance)
+    assert "chose whole layers with 3,123 of the 3,123 weights" in repr(laplace)
+    laplace.save(tmp_path / "file")
+    assert repr(sl.load(tmp_path / "file", model)) == repr(laplace)
+
+
+def test_many_outputs_take_the_estimated_curvature_unless_another_is_asked_for():
+    model, data = mlp(outputs=100, hidden=40), labelled(9, 4)
+    laplace = sl.fit(model, data, "classification")
+    assert "kron mc" in repr(laplace) and "99 backward passes" in repr(laplace)
+    assert "kron ggn" in repr(sl.fit(model, data, "classification", curvature="ggn"))
+    assert "gram ggn" in repr(sl.fit(model, data, "classification", sl.Subnet.whole(model)))
+    assert "diag mc" in repr(sl.fit(model, data, "classification", structure="diag"))
+
+
+def test_layers_are_taken_from_the_output_backwards_within_the_stated_size():
+    class Reversed(nn.ModuleList):
+        def forward(self, x):
+            for layer in reversed(self):
+                x = layer(x).tanh()
+            return x
+
+    model = Reversed([nn.Linear(1500, 3), *(nn.Linear(1500, 1500) for _ in range(5))])
+    laplace = sl.fit(model, labelled(2, 1500, dtype=torch.float32), "classification")
+    assert {name[0] for name in laplace.subnet.counts} == set("0123")
+    assert "with 4.weight, the factors would pass 134 MB" in repr(laplace)
+
+
+def test_layers_are_taken_within_the_stated_work():
+    convolutions = [nn.Conv2d(32, 32, 3, padding=1) for _ in range(8)]
+    model = nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    laplace = sl.fit(model, labelled(2, 32, 50, 50, dtype=torch.float32), "classification")
+    assert next(iter(laplace.subnet.counts)) == "5.weight"
+    assert "with 4.weight, the fit would cost over 6 forward passes" in repr(laplace)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(4, 400), nn.Linear(4, 400), nn.Linear(400, 3)
+
+    def forward(self, x):
+        chosen, h = x[:, 0] > 0, x.new_zeros(len(x), 400)
+        h[chosen], h[~chosen] = self.first(x[chosen]), self.second(x[~chosen])
+        return self.head(h.tanh())
+
+
+@pytest.mark.filterwarnings("error::subnetlap.SubnetlapWarning")
+def test_layers_that_the_first_examples_miss_are_kept_and_may_change_their_engine():
+    model, x, y = seeded(Experts(), 0.1), normal(24, 4), torch.arange(24) % 3
+    model.spare, x[:12, 0] = nn.Linear(2, 2), x[:12, 0].abs()
+    early = sl.fit(model, [(x[:12], y[:12])], "classification")
+    assert early.subnet == sl.Subnet.whole(model) and repr(early).count("the prior alone") == 4
+    later = early.update([(x[12:], y[12:])])
+    assert later.plan.engines["first.weight"] != "layerwise" and "400 ⊗ 5" in repr(later)
+    exact = oracle.ggn(*oracle.jacobian(model, x[12:], range(2000)), "classification")
+    gain = (later.precision() - early.precision())[:2000, :2000]
+    assert_matches(gain.trace(), exact.trace())
+
+
+def test_work_that_no_rule_sees_counts_too():
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(64, 256, batch_first=True), nn.Linear(256, 10)
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0][:, -1])
+
+    laplace = sl.fit(Reader(), labelled(2, 200, 64, dtype=torch.float32), "classification")
+    assert len(laplace.subnet) == 2570 and "leave out lstm" in repr(laplace)
+
+
+def test_no_data_is_an_error():
+    with pytest.raises(sl.SubnetlapError, match="empty"):
+        sl.fit(mlp(), [], "classification")

@@ -1,0 +1,1 @@
+"""What several test files share: oracles, problems, checks and a simulated device."""

@@ -1,0 +1,1 @@
+"""Small seeded models with data, one module for each family of tests."""
