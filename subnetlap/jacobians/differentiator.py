@@ -1,11 +1,13 @@
 """The one front of the engines: open a differentiator, and pass groups of examples through it."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -21,16 +23,17 @@ from ..support.devices import convert_like, float64_device, is_out_of_memory, se
 from ..support.lock import holding
 from ..support.memory import check_limit, limit_for_chunks
 from ..types import Engine, Indices
-from .changes import by_forward_mode, by_rows
 from .chunk import Chunk, DirectionChooser, GuardedPass, run_guarded
 from .directions import Directions
+from .engines.forward import Substitute, forward_mode
+from .jvp import Route, by_rows, by_two_backward_passes, split_offsets
 from .planning.knowledge import ModelKnowledge
 from .planning.lone import LonePass
 from .planning.plan import Plan
 from .planning.planner import GroupPlan, Planner
 from .planning.profile import ForwardProfile
 from .planning.setbacks import ModelBranches, OutOfMemory, Setback
-from .planning.sizes import RowRequest
+from .planning.sizes import RowRequest, divide_for_samples
 from .rows import Rows
 from .whole.engine import WholeEngine, WholeKnowledge
 
@@ -129,6 +132,10 @@ class Session:
     ) -> None:
         self.shift = None if shift is None else send(shift, float64_device(sandbox.device))
         self.owner, self.sandbox, self.differentiable = owner, sandbox, differentiable
+        self.call = owner.call
+        self.subnet = owner.subnet
+        self.memory_limit = owner.memory_limit
+        self.device = sandbox.device
         weights = sandbox.constants
         self.parts = [
             part.to(weights[part.position].device, sandbox.device)
@@ -172,23 +179,79 @@ class Session:
             self.planner.apply(ModelBranches(batch.form))
         return alone
 
-    def change(self, batch: Batch, step: Tensor) -> Tensor:
-        """J · step, shaped like the batch's outputs. `step` (S,) is where float64 sums are."""
-        change = None
+    def jvp_route(self, batch: Batch, count: int, *, allow_rows: bool = True) -> Route:
+        """The quickest way that works to multiply the batch's Jacobian by `count` offsets.
+
+        That is a pass for each offset or a pass for each output, whichever are fewer. Rows over a
+        vocabulary are unaffordable, so such a caller does not allow them.
+        """
+        if allow_rows and count > 1 and count >= math.prod(self.output_shape(batch)):
+            return Route.ROWS
         if self.supports_forward_mode(batch):
-            change = by_forward_mode(self.sandbox, batch, self.parts, step)
-        if change is None:
-            layout = OutputLayout(self.output_shape(batch), None)
-            request = RowRequest(layout.positions)
-            chunks = self._chunks(batch, request, lambda f, _: Directions.identity(f, layout))
-            change = by_rows(chunks, step)
-        return change if self.differentiable else change.detach()
+            return Route.FORWARD_MODE
+        return Route.ROWS if allow_rows else Route.TWO_BACKWARD_PASSES
+
+    def jvp(self, batch: Batch, offsets: Tensor, route: Route | None = None) -> Tensor:
+        """J·v for each of the `offsets` (n, S), shaped (n, examples, *output shape).
+
+        Rows give float64, and the other routes the outputs' dtype. A caller that names the `route`
+        has sized the work for it: all the offsets go in one pass, and no other route stands in.
+        """
+        if route is None:
+            return self._jvp_by_any_route(batch, offsets)
+        if route is Route.FORWARD_MODE:
+            changes = self.outputs_and_jvp(batch, offsets)[1]
+        elif route is Route.ROWS:
+            chunks = partial(self.jacobian_chunks, batch)
+            shape = self.output_shape(batch)
+            changes = by_rows(chunks, self.parts, offsets, shape, self.chunk_limit)
+        else:
+            rounding = self.profile(batch).rounding
+            batch = batch.to(self.device)
+            changes = by_two_backward_passes(self.sandbox, batch, self.parts, offsets, rounding)
+        return changes if self.differentiable else changes.detach()
+
+    def _jvp_by_any_route(self, batch: Batch, offsets: Tensor) -> Tensor:
+        if self.jvp_route(batch, len(offsets)) is Route.FORWARD_MODE:
+            width = 1
+            if len(offsets) > 1:
+                sizes = self.chunk_limit, self.profile(batch), self.parts, self.dtype.itemsize
+                width = divide_for_samples(*sizes)[1]
+            try:
+                blocks = offsets.split(width)
+                return torch.cat([self.jvp(batch, block, Route.FORWARD_MODE) for block in blocks])
+            except RuntimeError as error:  # this batch takes a path that cannot be traced
+                if is_out_of_memory(error):
+                    raise
+        return self.jvp(batch, offsets, Route.ROWS)
+
+    def outputs_and_jvp(
+        self, batch: Batch, offsets: Tensor, substitute: Substitute | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs (examples, ...) and `jvp`, from one pass in forward mode.
+
+        `substitute(func, args, kwargs)` names the function to run in place of each torch function,
+        such as a narrower last layer. Ask `supports_forward_mode` first.
+        """
+        tangents = split_offsets(self.sandbox, self.parts, offsets)
+        return forward_mode(self.sandbox, batch.to(self.device), self.parts, tangents, substitute)
+
+    def change(self, batch: Batch, step: Tensor) -> Tensor:  # SHIM
+        return self.jvp(batch, step[None])[0]
+
+    def jacobian_chunks(self, group: Batch, request: RowRequest) -> Iterator[Chunk]:
+        """Chunks with a direction for each output, and with the network's unshifted outputs."""
+
+        def identity(outputs: Tensor, _: slice) -> Directions:
+            return Directions.identity(outputs, OutputLayout(tuple(outputs.shape[1:]), None))
+
+        return self._chunks(group, request, identity)
 
     def moved(self, batch: Batch, outputs: Tensor) -> Tensor:
         """The network's `outputs` for the batch, at the posterior's mean."""
         if self.shift is None:
             return outputs
-        return outputs + convert_like(self.change(batch, self.shift), outputs)
+        return outputs + convert_like(self.jvp(batch, self.shift[None])[0], outputs)
 
     def chunks(
         self, group: Batch, request: RowRequest, choose_directions: DirectionChooser
@@ -201,7 +264,7 @@ class Session:
         changes: list[tuple[int, Tensor]] = []  # the latest, which may serve several chunks
 
         def choose(outputs: Tensor, place: slice) -> Directions:
-            change = convert_like(self.change(group[place], shift), outputs)
+            change = convert_like(self.jvp(group[place], shift[None])[0], outputs)
             changes[:] = [(place.start, change)]
             return choose_directions(outputs + change.detach(), place)
 

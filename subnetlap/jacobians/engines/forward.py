@@ -15,6 +15,25 @@ from ...subnet import TensorPart
 from ..directions import Directions
 from .functional import run_with, selected_values, traceable
 
+# From a torch function and its arguments, to the function that is to run in its place.
+Substitute = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Callable[..., Any]]
+
+
+def forward_mode(
+    sandbox: Sandbox,
+    batch: Batch,
+    parts: Sequence[TensorPart],
+    tangents: Sequence[Tensor],
+    substitute: Substitute | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The outputs (batch, ...) and J·t (n, batch, ...), for one (n, count) tangent per part."""
+
+    def handler(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        func = substitute(func, args, kwargs) if substitute else func
+        return as_in_reverse_mode(func, args, kwargs)
+
+    return outputs_and_products(sandbox, batch, parts, tangents, handler)
+
 
 def jacobian_vector_products(
     sandbox: Sandbox, batch: Batch, parts: Sequence[TensorPart], tangents: Sequence[Tensor]
