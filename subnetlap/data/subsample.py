@@ -1,7 +1,7 @@
 """A subsample of the data that depends on the examples alone, not on their order or batches.
 
 Each example gets a key from its inputs' bits, and the smallest keys are kept. So a shuffled loader,
-another batch size, or shards on several machines all give the same pool.
+another batch size, or shards on several machines all give the same subsample.
 """
 
 import zlib
@@ -12,111 +12,119 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..support import budget
 from ..support.checksums import block_sums
 from ..support.devices import CPU
+from ..support.reservoir import BoundedSample, Piece
 from .batches import Batch, join
-
-_SHARE_OF_MEMORY = 16
 
 
 @dataclass(frozen=True, eq=False)
-class _Entry:
+class AnnotatedBatch:
+    """A batch with a note on each example, as rows for a `BoundedSample`.
+
+    The rows that are taken from it move to the host, so that a sample fills no device.
+    """
+
     batch: Batch
-    keys: np.ndarray  # ascending
-    counts: np.ndarray  # how often each example occurred
+    notes: np.ndarray  # (examples, ...)
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def __getitem__(self, rows: list[int]) -> "AnnotatedBatch":
+        return AnnotatedBatch(self.batch[rows].on_host(), self.notes[rows])
+
+
+_Counted = Piece[AnnotatedBatch]  # whose notes say how often each example occurred
 
 
 class Subsample:
+    """Up to `capacity` distinct examples, and fewer if they are too large for the memory limit."""
+
     def __init__(self, capacity: int, memory_limit: int) -> None:
-        self.capacity, self.memory_limit = capacity, memory_limit
-        self.population = 0
-        self._entries: list[_Entry] = []
-        self._cutoff = np.uint64(2**64 - 1)
+        self.population = 0  # how many examples were read
+        self._memory_limit = memory_limit
+        self._kept = BoundedSample(capacity, budget.SAMPLE.of(memory_limit), merge=_merge_repeats)
+        self._pieces: list[_Counted] = []  # each in the order of its keys
 
     def __len__(self) -> int:
-        return sum(len(entry.batch) for entry in self._entries)
+        return sum(len(piece.keys) for piece in self._pieces)
+
+    @property
+    def capacity(self) -> int:
+        """How many distinct examples it may hold, given the size of those that it has read."""
+        return self._kept.most_rows
 
     def read(self, groups: Iterable[Batch]) -> "Subsample":
+        """Go through `groups` once, and return this subsample."""
         for group in groups:
             self.population += len(group)
-            affordable = self.memory_limit // _SHARE_OF_MEMORY // group.example_bytes
-            self.capacity = min(self.capacity, max(64, affordable))
-            keys = _keys(group)
-            if rows := np.flatnonzero(keys <= self._cutoff).tolist():
-                self._entries.append(_Entry(group[rows].on_host(), keys[rows], np.ones(len(rows))))
-            if len(self) > 1.5 * self.capacity:
-                self._compact()
-        self._compact()
+            once_each = AnnotatedBatch(group, np.ones(len(group)))
+            self._kept.offer(once_each, group.example_bytes, keys=_keys(group))
+        self._pieces = self._kept.pieces()
         return self
 
     @classmethod
-    def merged(cls, subsamples: list["Subsample"]) -> "Subsample":
-        merged = cls(
-            min(subsample.capacity for subsample in subsamples), subsamples[0].memory_limit
-        )
-        merged.population = sum(subsample.population for subsample in subsamples)
-        merged._entries = [entry for subsample in subsamples for entry in subsample._entries]
-        merged._compact()
-        return merged
+    def merged(cls, shards: list["Subsample"]) -> "Subsample":
+        """The subsample of all the data, from those of its shards."""
+        merged = cls(min(shard.capacity for shard in shards), shards[0]._memory_limit)
+        for shard in shards:
+            merged.population += shard.population
+            for piece in shard._pieces:
+                merged._kept.offer(piece.rows, row_bytes=0, keys=piece.keys)  # paid for above
+        return merged.read([])
 
     def sample(self, count: int) -> Iterator[tuple[Batch, np.ndarray]]:
         """Up to `count` examples, each with the number of the population's that it stands for."""
-        keys = np.sort(np.concatenate([entry.keys for entry in self._entries]))[:count]
-        sizes = [
-            int(np.searchsorted(entry.keys, keys[-1], side="right")) for entry in self._entries
-        ]
-        pairs = list(zip(self._entries, sizes, strict=True))
-        scale = self.population / sum(entry.counts[:size].sum() for entry, size in pairs)
-        return ((e.batch[:size], scale * e.counts[:size]) for e, size in pairs if size)
+        highest = np.sort(np.concatenate([piece.keys for piece in self._pieces]))[:count][-1]
+        sizes = [(p.rows, int((p.keys <= highest).sum())) for p in self._pieces]
+        scale = self.population / sum(rows.notes[:size].sum() for rows, size in sizes)
+        return ((rows.batch[:size], scale * rows.notes[:size]) for rows, size in sizes if size)
 
-    def _compact(self) -> None:
-        if not self._entries:
-            return
-        keys = np.unique(np.concatenate([entry.keys for entry in self._entries]))
-        if len(keys) > self.capacity:
-            self._cutoff = keys[self.capacity - 1]
-        alike: list[list[_Entry]] = []
-        for entry in self._entries:
-            home = next((each for each in alike if each[0].batch.can_join(entry.batch)), [])
-            if not home:
-                alike.append(home)
-            home.append(entry)
-        kept = (each for each in map(self._distinct, alike) if each is not None)
-        self._entries = sorted(kept, key=lambda entry: entry.keys[0])
 
-    def _distinct(self, entries: list[_Entry]) -> _Entry | None:
-        everything = np.concatenate([entry.keys for entry in entries])
-        keys, first, inverse = np.unique(everything, return_index=True, return_inverse=True)
-        counts = np.bincount(inverse, np.concatenate([entry.counts for entry in entries]))
-        if not (size := int(np.searchsorted(keys, self._cutoff, side="right"))):
-            return None
-        batch = join([entry.batch for entry in entries])[first[:size].tolist()]
-        return _Entry(batch, keys[:size], counts[:size])
+def _merge_repeats(pieces: list[_Counted]) -> list[_Counted]:
+    """Join the pieces that can be joined, with one row for all the repeats of an example."""
+    families: list[list[_Counted]] = []
+    for piece in pieces:
+        for family in families:
+            if family[0].rows.batch.can_join(piece.rows.batch):
+                family.append(piece)
+                break
+        else:
+            families.append([piece])
+    return sorted(map(_distinct, families), key=lambda piece: piece.keys[0])
+
+
+def _distinct(pieces: list[_Counted]) -> _Counted:
+    all_keys = np.concatenate([piece.keys for piece in pieces])
+    keys, first, inverse = np.unique(all_keys, return_index=True, return_inverse=True)
+    counts = np.bincount(inverse, np.concatenate([piece.rows.notes for piece in pieces]))
+    batch = join([piece.rows.batch for piece in pieces])[first.tolist()]
+    return Piece(AnnotatedBatch(batch, counts), keys, pieces[0].row_bytes)
 
 
 def _keys(batch: Batch) -> np.ndarray:
-    """The inputs set the order. The lowest bits keep apart those with other targets or lists."""
+    """The inputs set the high bits, and so the order. The low bits keep equal inputs apart."""
     if batch.is_whole:
-        return _keys_of_whole(batch)
-    keys, low = _hash(batch.tensors, len(batch)), np.uint64(2**16 - 1)
-    # A list's items may be objects whose text differs between runs, so they set no order.
-    rest = [
-        torch.tensor([zlib.crc32(repr(a).encode()) for a in each], device=CPU)
-        for each in batch.lists
-    ]
+        # Its examples stay together, as each one holds all the inputs, and costs a pass over them.
+        inputs = [x[None] for x in batch.tensors if x.layout == torch.strided and x.numel()]
+        keys = _hash(inputs, 1)
+        low_bits = np.uint64(2**40 - 1)
+        tie_breakers = [torch.from_numpy(batch.origin[:, 1].copy())]
+    else:
+        keys = _hash(batch.tensors, len(batch))
+        low_bits = np.uint64(2**16 - 1)
+        # A list's items may be objects whose text differs between runs, so they set no order.
+        tie_breakers = [
+            torch.tensor([zlib.crc32(repr(item).encode()) for item in items], device=CPU)
+            for items in batch.lists
+        ]
     if batch.targets is not None:
-        rest.append(batch.targets.to(CPU).double())
-    return (keys & ~low) | (_hash(rest, len(batch)) & low) if rest else keys
-
-
-def _keys_of_whole(batch: Batch) -> np.ndarray:
-    """Its examples stay together, as each one holds all the inputs, and costs a pass over them."""
-    inputs = [each[None] for each in batch.tensors if each.layout == torch.strided and each.numel()]
-    own = [torch.from_numpy(batch.origin[:, 1].copy())]
-    if batch.targets is not None:
-        own.append(batch.targets.to(CPU).double())
-    low = np.uint64(2**40 - 1)
-    return (_hash(inputs, 1) & ~low) | (_hash(own, len(batch)) & low)
+        tie_breakers.append(batch.targets.to(CPU).double())
+    if not tie_breakers:
+        return keys
+    return (keys & ~low_bits) | (_hash(tie_breakers, len(batch)) & low_bits)
 
 
 def _hash(tensors: list[Tensor], examples: int) -> np.ndarray:
