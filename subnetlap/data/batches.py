@@ -22,6 +22,7 @@ from ..support.torch_internals import (
     tree_unflatten,
 )
 from .graphs import is_uncuttable, with_tensors_mapped
+from .padding import padding_mask
 
 Adapter = Callable[[Any], Any]
 
@@ -55,6 +56,7 @@ class Batch:
     target_parts: tuple[tuple[tuple[int, ...], torch.dtype], ...] = ()
     output_rows: int | None = None  # of the call on a whole batch; None for one that can be cut
     given: AsGiven = AsGiven()
+    argument_names: tuple[str, ...] = ()  # of the model's positional parameters, once known
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -88,6 +90,23 @@ class Batch:
         """The other inputs with an item for each example: lists, tuples, and arrays of text."""
         batched = compress(self.leaves, self.batched)
         return [leaf for leaf in batched if not isinstance(leaf, Tensor)]
+
+    @property
+    def real(self) -> Tensor | None:
+        """(examples, positions) booleans, false at padding; None if the inputs do not mark any.
+
+        It is read from the model's own mask, so it follows every cut, join and move of the batch.
+        """
+        args, kwargs = self.arguments()
+        mask = padding_mask(dict(zip(self.argument_names, args, strict=False)) | kwargs)
+        if mask is None:
+            return None
+        if len(mask) == 1:
+            return (mask != 0).expand(len(self), -1)
+        if len(mask) == self.output_rows:
+            return mask[self.origin[:, 1].tolist()] != 0
+        has_examples = any(mask is leaf for leaf in compress(self.leaves, self.batched))
+        return mask != 0 if has_examples else None
 
     @property
     def first_leaf(self) -> int:

@@ -6,6 +6,7 @@ Whoever passes a graph has imported torch_geometric, so we never do.
 import sys
 from collections.abc import Callable, Sequence
 from copy import copy
+from enum import Enum
 from inspect import Parameter
 from typing import Any
 
@@ -16,7 +17,16 @@ from torch.nn.utils.rnn import PackedSequence
 from ..errors import SubnetlapError
 from ..support.torch_internals import tree_flatten
 
-MASKS = ("train_mask", "val_mask", "test_mask")
+
+class Split(Enum):
+    """Which of a graph's labels count, by the name of its mask. Other data has no split."""
+
+    TRAINING = "train_mask"
+    VALIDATION = "val_mask"
+    TEST = "test_mask"
+
+
+MASKS = tuple(split.value for split in Split)
 _NO_INPUTS = ("y", "batch_size")  # the second means one thing on a graph and another in a model
 
 

@@ -89,7 +89,7 @@ class ReplayedStream:
     turn: Callable[[Batch], Iterable[Batch]]
     progress: bool | None
 
-    def labelled(self, task: str, *_: Any) -> Iterator[Batch]:
+    def labelled(self, task: str, *_: Any, **__: Any) -> Iterator[Batch]:
         examples = self.replay.examples  # None on the first pass, which has the stream's own bar
         with progress_bar(task, examples, self.progress if examples else False) as bar:
             for group in self.replay:

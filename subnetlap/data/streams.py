@@ -17,15 +17,15 @@ from ..support.modes import read_as_the_user
 from .batches import Adapter, Batch, check_finite, join
 from .datasets import in_batches
 from .forms import ModelAnswers, is_array, is_one_batch, one_input
-from .graphs import has_split, holds_tensors, is_graph, labels_in, labels_of, mask_of
+from .graphs import Split, has_split, holds_tensors, is_graph, labels_in, labels_of, mask_of
 from .labelling import Labelling
 from .reading import counting, make_batch, unlabelled_batch
 
 _GROUP_EXAMPLES = 1024
 _GROUP_SHARE_OF_MEMORY = 128
 _PROGRESS_DELAY_SECONDS = 2
-# Which of a graph's own masks each task reads. All others take the training data's.
-_MASK_OF_TASK = {"Tune": "val_mask", "Calibrate": "val_mask", "Evaluate": "test_mask"}
+# SHIM: until every caller names its split, which is then required.
+_SPLITS = {"Tune": Split.VALIDATION, "Calibrate": Split.VALIDATION, "Evaluate": Split.TEST}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +59,11 @@ class Stream:
     def one_shot(self) -> bool:
         return isinstance(self.data, Iterator)
 
-    def labelled(self, task: str, allow_empty: bool = False) -> Iterator[Batch]:
+    def labelled(
+        self, task: str, allow_empty: bool = False, *, split: Split | None = None
+    ) -> Iterator[Batch]:
         """Groups with targets, detached and checked for NaN."""
-        mask = _MASK_OF_TASK.get(task, "train_mask")
+        mask = (split or _SPLITS.get(task, Split.TRAINING)).value
         batches = (self._labelled(item, n, mask) for n, item in self.items())
         for group in self._groups(batches, task, allow_empty):
             check_finite(group)

@@ -92,7 +92,8 @@ class ModelCall:
 
     def examiner(self, memory_limit: int) -> Examiner:
         parameters = partial(_named_parameters, self.model)
-        return Examiner(self, self.roles, memory_limit, parameters, self.input_names)
+        names = () if self.output.pairs else tuple(each.name for each in parameters())
+        return Examiner(self, self.roles, memory_limit, parameters, self.input_names, names)
 
     def input_names(self, batch: Batch) -> list[str]:
         """For each leaf, by forward's parameters. A pair's two sides have the same."""
@@ -100,7 +101,7 @@ class ModelCall:
         batches = singles(batch) if self.output.pairs else [batch]
         return [name for each in batches for name in input_names(each, parameters)]
 
-    def tensor_named(self, batch: Batch, name: str) -> Tensor | None:
+    def tensor_named(self, batch: Batch, name: str) -> Tensor | None:  # SHIM
         """That input, whether it is passed by name or by position."""
         found = dict(zip(self.input_names(batch), batch.leaves, strict=False)).get(name)
         return found if isinstance(found, Tensor) else None

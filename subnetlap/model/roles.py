@@ -53,6 +53,7 @@ class Examiner:
     memory_limit: int
     parameters: Callable[[], Sequence[Parameter]]  # of the model's forward
     names: Callable[[Batch], list[str]]  # of a batch's leaves
+    argument_names: tuple[str, ...]  # for `Batch.real`
 
     def assign_roles(self, batch: Batch) -> Batch:
         """Ready to be cut, or else whole and with only the rows that count."""
@@ -61,6 +62,7 @@ class Examiner:
         with ExitStack() as stack:
             sandbox = cache(lambda: stack.enter_context(sandboxed(self.call)))
             batch = self.roles.known.applied(batch, self.names)
+            batch = replace(batch, argument_names=self.argument_names)
             if not batch.is_whole and not self.roles.known.whole:
                 batch = self._cut_if_possible(batch, sandbox)
                 if not batch.is_whole:
