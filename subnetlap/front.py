@@ -110,7 +110,7 @@ def fit(
         check_prior_values("prior_precision", prior_precision, model)
         check_prior_values("prior_mean", prior_mean, model)
         resolved = resolve(likelihood)
-        call = resolved._reading(ModelCall(model, adapter, output=OutputReader.of(output)))
+        call = resolved.labels.configure(ModelCall(model, adapter, output=OutputReader.of(output)))
         bound = None if clip is None else check_positive("clip", clip)
         draws, limit = (
             check_count("mc_samples", mc_samples),

@@ -1,7 +1,6 @@
 """Per-example gradients, and tools for them. Gradients are (batch, S); no function changes them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +9,12 @@ from .data.batches import check_finite, first_bad_row
 from .data.streams import nonempty
 from .errors import SubnetlapError, check_positive
 from .jacobians.differentiator import Differentiator
-from .jacobians.directions import Directions
 from .jacobians.planning.plan import Plan
 from .likelihoods.registry import LikelihoodLike, resolve
 from .model.calling import ModelCall
 from .model.output_reader import OutputLike, OutputReader
-from .posterior.curvature import CurvatureSpec, clip_factors, labelled_chunks
+from .posterior.curvature import CurvatureSpec, clip_factors
+from .posterior.linearisation import linearise
 from .select.ranking import apportion, to_count
 from .subnet import Subnet, assemble, bind, parts_of
 from .support.devices import float64_device, widen
@@ -58,33 +57,24 @@ def per_example(
         True
     """
     subnet = Subnet.whole(model) if subnet is None else bind(subnet, model)
-    noisy = resolve(likelihood)._with_noise(noise_std)
-    call = noisy._reading(ModelCall(model, output=OutputReader.of(output)))
+    resolved = resolve(likelihood)
+    noisy = resolved.with_noise(resolved.noise.given(noise_std))
+    call = noisy.labels.configure(ModelCall(model, output=OutputReader.of(output)))
     batch = call.labelling.labelled(call.labelling.adapt((x, y), 0), 0)
     batch = nonempty(batch.map(Tensor.detach))
     differentiator = Differentiator.of(model, subnet, engine, memory_limit, call.output)
     batch = differentiator.assign_roles(batch)
     check_finite(batch)
     with differentiator.open() as session:
-        spec, layout = CurvatureSpec(noisy, "ef", class_dim).for_outputs(
-            session.output_shape(batch), batch.targets
-        )
+        group = linearise(session, CurvatureSpec(noisy, "ef", class_dim), batch)
         dtype, device = session.dtype, session.sandbox.device
         what, cure = "A gradient for each example", "Pass fewer examples, or a smaller subnet."
         require_memory(len(batch) * len(subnet) * dtype.itemsize, device, what, cure)
         result = torch.empty(len(batch), 1, len(subnet), dtype=dtype, device=device)
-
-        def choose_directions(f: Tensor, targets: Tensor, place: slice) -> Directions:
-            spec.likelihood._check_outputs(f, session.last_operation)
-            directions = spec.directions(f, targets, layout, 0)
-            return replace(directions, vectors=directions.vectors / noisy._noise_factor**2)
-
-        targets = spec.likelihood._targets(batch, layout)
-        for chunk, _, _ in labelled_chunks(
-            session, batch, targets, layout, spec.request(layout), choose_directions
-        ):
+        for chunk in group.gradient_chunks(1 / noisy.noise.factor**2):
+            group.likelihood.check_outputs(chunk.f, session.last_operation)
             with torch.no_grad():
-                chunk.first.write(result[chunk.place])
+                chunk.first_rows.write(result[chunk.place])
     differentiator.warn_of_unused_tensors()
     return result.squeeze(1)
 

@@ -28,7 +28,7 @@ from .fitted.staleness import require_fresh
 from .fitting.updating import update
 from .jacobians.differentiator import Differentiator, Session
 from .jacobians.planning.plan import Plan
-from .likelihoods.links import Quadrature
+from .likelihoods.links.quadrature import Quadrature
 from .posterior.state import FitState
 from .prediction.calibration import Calibration
 from .prediction.collect import Collector
@@ -111,7 +111,7 @@ class Laplace:
     @property
     def noise_std(self) -> float | Tensor:
         """A number, or float64 on the CPU with one for each output."""
-        return _plain(self._state.likelihood._noise_std)
+        return _plain(self._state.likelihood.noise.std)
 
     def precision(self) -> Tensor:
         """The dense posterior precision Ω, (S, S) in float64.
@@ -266,7 +266,10 @@ class Laplace:
         torch.Size([])
         """
         state, bounds = self._state, tuning.check_bounds(bounds)
-        tuner, tune_noise = tuning_separately if separately else tuning, state.likelihood._has_noise
+        tuner, tune_noise = (
+            tuning_separately if separately else tuning,
+            state.likelihood.noise.is_free,
+        )
         if data is None:
             state.require_evidence()
             with own_modes():
@@ -338,7 +341,9 @@ class Laplace:
         with torch.inference_mode(False):
             prior = state.prior.changed(model, self.subnet, prior_precision, prior_mean)
         if noise_std is not None:
-            state = state.with_likelihood(state.likelihood._with_fitted_noise(noise_std))
+            state = state.with_likelihood(
+                state.likelihood.with_noise(state.likelihood.noise.given_after_fit(noise_std))
+            )
         if temperature is not None:
             state = replace(state, temperature=check_positive("temperature", temperature))
         return replace(self, _state=replace(state, prior=prior))
@@ -427,7 +432,7 @@ class Laplace:
     def _stream(self, data: Inputs | Data, stop_after: int | None = None) -> Stream:
         limit = self._differentiator.memory_limit
         call = replace(self._differentiator.call, arity=self._state.arity)
-        call = self._state.likelihood._reading(call)
+        call = self._state.likelihood.labels.configure(call)
         return call.stream(data, limit, self._progress, stop_after)
 
     def _inputs(self, x: Inputs | Data, task: str, keep_graph: bool = False) -> Iterator[Batch]:

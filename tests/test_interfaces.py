@@ -58,16 +58,13 @@ def test_a_new_structure_needs_only_its_line_in_the_registry(monkeypatch, tmp_pa
 def test_a_new_likelihood_needs_only_its_line_in_the_registry(monkeypatch, tmp_path):
     @dataclass(frozen=True)
     class Counts(FoldedLikelihood):
-        def _targets(self, batch, layout):
-            return layout.fold(batch.targets.double())
-
-        def _log_prob(self, f, y):
+        def log_prob(self, f, y):
             return Poisson().log_prob(f, y).sum(dim=(1, 2))
 
-        def _root(self, f, y):
+        def hessian_root(self, f, y):
             return (f / 2).exp().unsqueeze(3)
 
-        def _draw(self, f, layout, rng):
+        def sample(self, f, layout, rng):
             return layout.unfold(torch.from_numpy(rng.poisson(f.exp().numpy())))
 
     monkeypatch.setitem(LIKELIHOODS, "counts", Counts)

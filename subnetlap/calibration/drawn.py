@@ -16,7 +16,7 @@ from ..errors import SubnetlapError, warn
 from ..evaluation.drawn import Ranks, ranks_of
 from ..evaluation.ranked import RankedClasses, ranked, thinned
 from ..jacobians.differentiator import Session
-from ..likelihoods.links import Quadrature
+from ..likelihoods.links.quadrature import Quadrature
 from ..novelty.scores import Novelty, NoveltyFeatures
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
@@ -69,7 +69,7 @@ def calibrate(
     sample = _Sample.of(state, session, tuning.with_targets(_MOST_TARGETS, _LEAST_VARIETY), weak)
     novelty, own = Novelty.fit(sample.signs, sample.owners)
     search = Search(state, Quadrature(session.dtype), [sample.positions(own)])
-    rest = 1 - state.likelihood._allowance.prior_share
+    rest = 1 - state.likelihood.link.allowance.prior_share
     choice = search.widest(rest * sample.tolerance(state, tolerance))
     if shifted is not None:
         others = Examples.read(state, session, shifted).with_targets(_MOST_TARGETS, _LEAST_VARIETY)
@@ -198,11 +198,11 @@ class _Sample:
         kind, rows = Ranks(self.classes), self.columns["rows"]
         plain, best = (kind.log_probs(s * rows)[:, 0].mean() for s in (1, self.best_scale()))
         affordable = max(_LEAST_TOLERANCE, _SHARE_OF_GAIN * float(best - plain))
-        return min(state.likelihood._allowance.tolerance, affordable)
+        return min(state.likelihood.link.allowance.tolerance, affordable)
 
 
 def _log_likelihood(piece: Piece, f: Tensor, row: int) -> float:
     """Of one example, whose folded logits are f."""
     assert piece.y is not None
     f = to_float64(f)
-    return float(piece.likelihood._log_prob(f, piece.y[row : row + 1].to(f.device)))
+    return float(piece.likelihood.log_prob(f, piece.y[row : row + 1].to(f.device)))

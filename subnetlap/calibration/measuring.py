@@ -139,7 +139,7 @@ def _read(
 ) -> Iterator[Measured]:
     spec, layout = state.spec.for_outputs(session.output_shape(group), group.targets)
     likelihood, covariance = spec.likelihood, state.covariance
-    probes = likelihood._probe_count(layout.width)
+    probes = likelihood.link.contrast_count(layout.width)
     count, size = (probes, 1) if probes else (layout.width, layout.width)
     request = RowRequest(
         layout.positions * count,
@@ -151,10 +151,10 @@ def _read(
     )
 
     def choose_directions(f: Tensor, y: Tensor, place: slice) -> Directions:
-        vectors = likelihood._probes(f)
+        vectors = likelihood.link.contrasts(f)
         return Directions.identity(f, layout) if vectors is None else Directions(vectors, layout)
 
-    targets = likelihood._targets(group, layout)
+    targets = likelihood.labels.fold(group, layout)
     for chunk, f, y in labelled_chunks(session, group, targets, layout, request, choose_directions):
         pieces = [covariance.sweep(rows, size, ridges) for rows in chunk.pieces()]
         swept = torch.cat([piece.unflatten(1, (len(f), -1)) for piece in pieces], dim=2)

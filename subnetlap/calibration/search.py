@@ -10,9 +10,9 @@ from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
 from ..errors import SubnetlapError
-from ..likelihoods.adjustment import Adjustment
 from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links import Quadrature
+from ..likelihoods.links.adjustment import Adjustment
+from ..likelihoods.links.quadrature import Quadrature
 from ..posterior.state import FitState
 
 _REACH = 1.7  # of the scale's logarithm, around the best one for no variance
@@ -36,11 +36,11 @@ class Positions:
     novelty: Tensor  # (n, 1, 1)
 
     def unweighted(self) -> "Positions":
-        likelihood, y = self.likelihood._unweighted(self.y)
+        likelihood, y = self.likelihood.unweighted(self.y)
         return replace(self, likelihood=likelihood, y=y)
 
     def steadied(self, scale: float, share: float) -> "Positions":
-        return replace(self, y=self.likelihood._steadied(self.f, self.y, scale, share))
+        return replace(self, y=self.likelihood.link.smoothed_labels(self.f, self.y, scale, share))
 
 
 class Choice(NamedTuple):
@@ -55,18 +55,18 @@ class Search:
     clean: Sequence[Positions]
 
     def __post_init__(self) -> None:
-        self.allowance = self.state.likelihood._allowance
+        self.allowance = self.state.likelihood.link.allowance
         self.ridges = self.clean[0].spreads.shape[2]
         self.log_scales = 0.0, 0.0
         if self.allowance.lowest_onset is None:
             return
         count = sum(len(each.f) for each in self.clean)
         self.clean = [each.steadied(1.0, _OWN_EXAMPLES / (count + 2)) for each in self.clean]
-        self.log_scales = (-25.0, 25.0) if self.state.likelihood._has_noise else (-7.0, 7.0)
+        self.log_scales = (-25.0, 25.0) if self.state.likelihood.noise.is_free else (-7.0, 7.0)
         plain = self._best_scale(0, self._clean_nll)[1].adjustment.scale
         self.clean = [each.steadied(plain, _STEADYING) for each in self.clean]
         lowest = math.log(plain) - _REACH
-        if self.state.likelihood._has_noise:
+        if self.state.likelihood.noise.is_free:
             # A few residuals can all be put down to a wide prior, which leaves no noise for inputs
             # that the data pins down. The training residuals show that there is some.
             totals = self.state.totals
@@ -125,12 +125,12 @@ class Search:
         return best
 
     def noise(self, choice: Choice) -> float:
-        return choice.adjustment.scale if self.state.likelihood._has_noise else self.state.noise
+        return choice.adjustment.scale if self.state.likelihood.noise.is_free else self.state.noise
 
     def _nll(self, data: Sequence[Positions], choice: Choice) -> float:
         noise = self.noise(choice)
         total = sum(
-            each.likelihood._at_noise_factor(noise)._adjusted_log_prob(
+            each.likelihood.at_noise_factor(noise).link.calibrated_log_prob(
                 each.f,
                 each.spreads[:, :, choice.ridge] / self.state.scale_at(noise),
                 each.novelty,

@@ -14,7 +14,7 @@ from ..decisions.held_back import HeldBackScores, held_back
 from ..errors import SubnetlapError, warn
 from ..evaluation import rival_scale
 from ..jacobians.differentiator import Session
-from ..likelihoods.links import Quadrature
+from ..likelihoods.links.quadrature import Quadrature
 from ..model.layout import TOGETHER
 from ..novelty.scores import Novelty, NoveltyFeatures, is_flat
 from ..posterior.state import FitState
@@ -123,7 +123,9 @@ def _warn_of_training_data(state: FitState, sample: Sequence[Measured]) -> None:
     totals = state.totals
     if sum(len(each.keys) for each in sample) != totals.examples:
         return
-    terms = torch.stack([torch.stack(e.likelihood._fit_terms(e.f, e.y)) for e in sample]).sum(dim=0)
+    terms = torch.stack([torch.stack(e.likelihood.evidence_terms(e.f, e.y)) for e in sample]).sum(
+        dim=0
+    )
     pairs = zip(terms.tolist(), (totals.log_likelihood, totals.squares), strict=True)
     if all(math.isclose(found, fitted, rel_tol=1e-5) for found, fitted in pairs):
         warn(
@@ -138,7 +140,7 @@ def _split(sample: Sequence[Measured]) -> tuple[list[Measured], list[Measured]]:
     for each in sample:
         first, last = int(each.numbers[0]), int(each.numbers[-1])
         back = held_back(first, last + 1 - first)[each.numbers - first]
-        counts = each.likelihood._has_target(each.y, each.layout).any(dim=1).to(CPU)
+        counts = each.likelihood.labels.counted(each.y, each.layout).any(dim=1).to(CPU)
         labelled += int(counts.sum())
         tuning.append(each.where(~back & counts))
         held.append(each.where(back))
@@ -164,7 +166,7 @@ def _learn_novelty(sample: Sequence[Measured]) -> tuple[Novelty, list[Tensor]]:
     """From the positions with a target. Also each one's novelty, and zero at the others."""
     signs, owners, masks = [], [], []
     for each in sample:
-        counted = each.likelihood._has_target(each.y, each.layout)
+        counted = each.likelihood.labels.counted(each.y, each.layout)
         counted = counted.any(dim=1, keepdim=True) if is_flat(each.layout) else counted
         masks.append(counted.flatten())
         signs.append(each.signs().rows(masks[-1]))
@@ -176,7 +178,7 @@ def _learn_novelty(sample: Sequence[Measured]) -> tuple[Novelty, list[Tensor]]:
 
 
 def _positions(sample: Sequence[Measured], novelties: Sequence[Tensor]) -> list[Positions]:
-    masks = [each.likelihood._has_target(each.y, each.layout) for each in sample]
+    masks = [each.likelihood.labels.counted(each.y, each.layout) for each in sample]
     most = min(_MOST_POSITIONS, max(_FEWEST_POSITIONS, _MOST_OUTPUTS // sample[0].layout.width))
     share = most / max(1, sum(int(mask.sum()) for mask in masks))
     alike: dict[object, list[tuple[Measured, tuple[Tensor, ...]]]] = {}
@@ -214,7 +216,7 @@ def _guarantees(
     state = calibration.state
     scores = HeldBackScores(state.likelihood)
     for each in held:
-        likelihood, layout = each.likelihood._at_noise_factor(state.noise), each.layout
+        likelihood, layout = each.likelihood.at_noise_factor(state.noise), each.layout
         spread = each.spreads[:, :, ridge] / state.scale_at(state.noise)
         novelty = calibration.novelty_of(each.signs(), layout)
         fields = calibration.fields(likelihood, layout, each.f, spread, novelty)

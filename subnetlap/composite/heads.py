@@ -14,7 +14,8 @@ from ..data.labelling import with_part
 from ..data.replay import Replay
 from ..errors import warn
 from ..laplace import Laplace
-from ..likelihoods.heads import Heads
+from ..likelihoods.heads import HeadsLikelihood
+from ..likelihoods.joined import naming_head
 from ..model.heads import HeadForm
 from ..posterior.state import FitState
 from ..serving import to_module
@@ -36,15 +37,15 @@ class HeadsLaplace(CompositeLaplace):
     @property
     def noise_std(self) -> Any:
         """In the likelihood's form, with None for a head that has no noise."""
-        noises = [head._noise_std if head._has_noise else None for head in self._heads.heads]
+        noises = [head.noise.std if head.noise.is_free else None for head in self._heads.heads]
         return self._form.build([n if n is None or n.ndim else float(n) for n in noises])
 
     def predict(self, x: Inputs | Data, link: str = "auto", **options: Any) -> Any:
         options["seed"] = resolve_seed(options.get("seed", 0))
-        softmax = any(head._is_softmax for head in self._heads.heads)
+        softmax = any(head.link.is_softmax for head in self._heads.heads)
 
         def predict(index: int, view: ViewLaplace, inputs: Any) -> Any:
-            takes_top_k = self._heads.heads[index]._is_softmax or not softmax
+            takes_top_k = self._heads.heads[index].link.is_softmax or not softmax
             own = {name: value for name, value in options.items() if takes_top_k or name != "top_k"}
             return view.predict(inputs, link, **own)
 
@@ -89,7 +90,7 @@ class HeadsLaplace(CompositeLaplace):
 
             def calibrated(index: int, level: float | None = None) -> Any:
                 own, others = (self._for_view(index, replay) for replay in replays)
-                with self._heads._naming(index):
+                with naming_head(self._form, index):
                     return views[index]._calibrated(own, others, tolerance, level)
 
             each = [calibrated(index) for index in range(len(views))]
@@ -106,7 +107,7 @@ class HeadsLaplace(CompositeLaplace):
             with self._replayed(self._labelled(data, "Evaluate"), others) as replays:
                 for index, view in enumerate(views):
                     own, strange = (self._for_view(index, replay) for replay in replays)
-                    with self._heads._naming(index):
+                    with naming_head(self._form, index):
                         reports.append(view.evaluate(own, unfamiliar=strange))
         built = self._form.build(reports)
         return _ReportsByName(built) if isinstance(built, dict) else _Reports(built)
@@ -115,7 +116,7 @@ class HeadsLaplace(CompositeLaplace):
         if noise_std is None:
             return super().replace(**others)
         with torch.inference_mode(False):
-            state = head_noise.with_head_noise(self._state, self._heads._noise_factors(noise_std))
+            state = head_noise.with_head_noise(self._state, self._heads.noise.factors_to(noise_std))
         return replace(self, _state=state).replace(**others)
 
     def to_module(self, *, backward: bool = True, example: Inputs | None = None) -> nn.Module:
@@ -124,7 +125,7 @@ class HeadsLaplace(CompositeLaplace):
             own = call[1] or call[0]
         heads = []
         for index, view in enumerate(self._checked_views()):
-            with self._heads._naming(index):
+            with naming_head(self._form, index):
                 heads.append(to_module(view, backward, own))
             if not heads[-1].exportable:
                 heads.clear()
@@ -132,8 +133,8 @@ class HeadsLaplace(CompositeLaplace):
         return HeadsModule(self._form, heads)
 
     @property
-    def _heads(self) -> Heads:
-        return cast(Heads, self._state.likelihood)
+    def _heads(self) -> HeadsLikelihood:
+        return cast(HeadsLikelihood, self._state.likelihood)
 
     @property
     def _form(self) -> HeadForm:
@@ -163,7 +164,7 @@ class HeadsLaplace(CompositeLaplace):
             views, results = self._checked_views(), []
             with self._replayed(self._inputs(x, task, graph)) as (replay,):
                 for index, view in enumerate(views):
-                    with self._heads._naming(index):
+                    with naming_head(self._form, index):
                         results.append(work(index, view, self._for_view(index, replay)))
         return self._form.build(results)
 
@@ -174,9 +175,9 @@ class HeadsLaplace(CompositeLaplace):
         """With the likeliest noises on this data: of the network alone, or beside the variance."""
         factors = torch.ones(len(self._heads.heads), dtype=torch.float64, device=CPU)
         for index, view in enumerate(self._with_state(self._state)._checked_views()):
-            if self._heads.heads[index]._has_noise:
+            if self._heads.heads[index].noise.is_free:
                 groups = self._for_view(index, replay).labelled("Tune")
-                with self._heads._naming(index), view._session() as session:
+                with naming_head(self._form, index), view._session() as session:
                     factors[index] = head_noise.best_factor(view._state, session, groups, plain)
         if self._reweights:
             return self._with_state(head_noise.with_head_noise(self._state, factors))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..likelihoods.base import Fields, FoldedLikelihood
+from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.base import Fields
 from ..model.layout import OutputLayout
 from ..support.devices import CPU
 from ..support.randomness import generator
@@ -50,7 +51,7 @@ class HeldBackScores:
         # One draw for each example in turn, so that no split into batches changes them.
         draws = torch.from_numpy(self._rng.random((len(y), 2 * layout.positions + 1)))
         key, order, coins = draws.split([1, layout.positions, layout.positions], dim=1)
-        observed = self.likelihood._observed(y).to(CPU)
+        observed = self.likelihood.labels.observed(y).to(CPU)
         tables, counted = {"key": key}, torch.ones_like(order, dtype=torch.bool)
         if "probs" in fields:
             labels = _labels(observed, coins)

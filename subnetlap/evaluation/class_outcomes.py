@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ..errors import SubnetlapError
 from ..likelihoods.axes import alike, axis_of_probabilities, axis_of_top_k, misfit_error
-from ..likelihoods.targets import IGNORED
+from ..likelihoods.labels import IGNORED
 from ..prediction.drawn.collecting import FOLLOWED, filled
 from ..prediction.result import Prediction
 from ..support.devices import CPU

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data.batches import Batch, first_bad_row
 from ..decisions.guarantees import Guarantees
 from ..errors import SubnetlapError
-from ..likelihoods.base import Fields
+from ..likelihoods.links.base import Fields
 from ..prediction.drawn.estimate import Estimator
 from ..prediction.drawn.passes import Piece, slices
 from ..support.devices import CPU

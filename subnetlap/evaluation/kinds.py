@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ..decisions.guarantees import Guarantees
-from ..likelihoods.base import Fields
-from ..likelihoods.links import entropy_of
+from ..likelihoods.links.base import Fields
+from ..likelihoods.links.softmax import entropy_of
 from ..model.layout import OutputLayout
 from ..support.devices import CPU
 from . import statistics

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..likelihoods.categorical import Categorical
+from ..likelihoods.categorical import CategoricalLikelihood
+from ..likelihoods.links.base import Link
+from ..likelihoods.links.classes import SoftmaxLink
 from ..support.devices import CPU, convert_like, widen
 
 _GROWTH = 1.02  # from one kept rank to the next
@@ -40,8 +42,23 @@ def multiplicities(classes: int, rows: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class RankedClasses(Categorical):
+class RankedClasses(CategoricalLikelihood):
     """For calibration's search: f holds such rows, and y shares that begin as (1, 0, 0, ...)."""
+
+    classes: int = 0
+
+    @property
+    def link(self) -> Link:
+        return _RankedLink(self.log_prob, classes=self.classes)
+
+    def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        """The search hands it log-probabilities."""
+        return (f * y).sum(dim=(1, 2))
+
+
+@dataclass(frozen=True, eq=False)
+class _RankedLink(SoftmaxLink):
+    """A softmax in which each logit stands for several classes."""
 
     classes: int = 0
 
@@ -53,12 +70,8 @@ class RankedClasses(Categorical):
         counts = multiplicities(self.classes, among.double())
         return (among * counts).sum(dim=2, keepdim=True)
 
-    def _steadied(self, f: Tensor, y: Tensor, scale: float, share: float) -> Tensor:
+    def smoothed_labels(self, f: Tensor, y: Tensor, scale: float, share: float) -> Tensor:
         return y.lerp(self._log_softmax(scale * f).exp() * multiplicities(self.classes, f), share)
-
-    def _log_prob(self, f: Tensor, y: Tensor) -> Tensor:
-        """The search hands it log-probabilities."""
-        return (f * y).sum(dim=(1, 2))
 
 
 @lru_cache(maxsize=4)

@@ -11,8 +11,9 @@ from ..data.batches import Batch, first_bad_row
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
-from ..likelihoods.base import Fields, FoldedLikelihood
-from ..likelihoods.links import Quadrature
+from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.base import Fields
+from ..likelihoods.links.quadrature import Quadrature
 from ..model.layout import OutputLayout
 from ..posterior.curvature import labelled_chunks
 from ..posterior.state import FitState
@@ -69,9 +70,9 @@ class Reader:
             yield from (group[start : start + step] for start in range(0, len(group), step))
 
     def _read(self, group: Batch, likelihood: FoldedLikelihood, layout: OutputLayout) -> None:
-        y = None if group.targets is None else likelihood._targets(group, layout)
+        y = None if group.targets is None else likelihood.labels.fold(group, layout)
         fields = self._predict(group, layout)
-        own = likelihood._plain(layout.fold(to_float64(fields["mean"])), layout)
+        own = likelihood.link.without_variance(layout.fold(to_float64(fields["mean"])), layout)
         kind = self.kind = kind_of(own)
         novelty = fields["novelty"].to(CPU).reshape(len(group), -1, 1)
         if kind is None:
@@ -90,7 +91,7 @@ class Reader:
         self._keep(self.inputs, {"laplace.alarm": novelty, **alarms, **undecided}, real)
         if y is None:
             return
-        targets, counted = kind.targets(likelihood._observed(y).to(CPU), plain)
+        targets, counted = kind.targets(likelihood.labels.observed(y).to(CPU), plain)
         columns = {**undecided, "targets": targets} if undecided else {}
         for method, predicted in {"laplace": kind.predicted(fields, layout), **rivals}.items():
             scores = kind.score(predicted.flatten(0, 1), targets.flatten(0, 1))
@@ -115,7 +116,7 @@ class Reader:
         )
         if (
             self.calibration
-            and 0 < self.state.likelihood._probe_count(layout.width) < layout.width - 2
+            and 0 < self.state.likelihood.link.contrast_count(layout.width) < layout.width - 2
         ):
             reader = replace(reader, top_k=1, summary_alone=True)  # far fewer backward passes
         fields = reader.predict([group])
@@ -140,8 +141,8 @@ class Reader:
         ):
             blocks = [operator.diagonal_blocks(rows, layout.width) for rows in chunk.pieces()]
             covariance = torch.cat([each.unflatten(0, (len(f), -1)) for each in blocks], dim=1)
-            averaged = likelihood._log_predictive(f, covariance, own, self.link)
-            pieces.append(torch.stack([averaged, likelihood._log_prob(f, own)], dim=1).detach())
+            averaged = likelihood.link.log_predictive(f, covariance, own, self.link)
+            pieces.append(torch.stack([averaged, likelihood.log_prob(f, own)], dim=1).detach())
         nll = -torch.cat(pieces).to(CPU)
         return {"laplace.nll": nll[:, :1], "plain.nll": nll[:, 1:]}
 

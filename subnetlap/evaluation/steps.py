@@ -80,10 +80,10 @@ def rival_scale(
     """The best scale for the plain network, from folded outputs and targets."""
     kind, sample = None, Reservoir(MOST_POSITIONS, memory_limit / 8, ABSENT_CLASS)
     for layout, f, y in labelled:
-        if (kind := kind_of(own := likelihood._plain(f, layout))) is None:
+        if (kind := kind_of(own := likelihood.link.without_variance(f, layout))) is None:
             break
         plain = kind.plain(own, layout)
-        targets, counted = kind.targets(likelihood._observed(y).to(CPU), plain)
+        targets, counted = kind.targets(likelihood.labels.observed(y).to(CPU), plain)
         sample.add({"plain": plain[counted], "targets": targets[counted]})
     return kind.best_scale(**sample.sample()) if kind else 1.0
 

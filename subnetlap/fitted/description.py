@@ -6,7 +6,7 @@ from ..prediction.calibration import Calibration
 
 
 def describe(state: FitState, calibration: Calibration | None) -> str:
-    spec, noise = state.spec, state.likelihood._noise_std
+    spec, noise = state.spec, state.likelihood.noise.std
     facts = [
         label_of(spec.likelihood),
         f"{len(state.subnet):,} weights",
@@ -16,7 +16,7 @@ def describe(state: FitState, calibration: Calibration | None) -> str:
         f"prior_precision={_brief(*state.prior.precision.range())}",
         *(
             [f"noise_std={_brief(float(noise.min()), float(noise.max()))}"]
-            if state.likelihood._has_noise
+            if state.likelihood.noise.is_free
             else []
         ),
     ]

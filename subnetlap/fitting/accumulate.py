@@ -57,7 +57,7 @@ class Accumulator:
         totals, axes, arities, rows = zip(*reports, strict=True)
         self.totals = replace(sum(totals, Totals()), drawn=max(each.drawn for each in totals))
         axis = next((each for each in axes if each is not None), self.spec.class_dim)
-        likelihood, self.arity = self.spec.likelihood._as_on_all(ranks), max(arities)
+        likelihood, self.arity = self.spec.likelihood.agreed_by(ranks), max(arities)
         self.spec = replace(self.spec, likelihood=likelihood, class_dim=axis)
         self.curvature = ranks.together(lambda: self.curvature.for_rows(sum(rows)))
         self._merge_outputs(ranks, [each.examples > 0 for each in totals])
@@ -70,7 +70,7 @@ class Accumulator:
         squares = [each for each in kept if each is not None]
         agree = len(squares) == len(kept) and len({each.shape for each in squares}) == 1
         self.residual_squares = torch.stack(squares).sum(dim=0) if agree else None
-        count = self.spec.likelihood._share_count(squares[0].shape) if agree else 0
+        count = self.spec.likelihood.noise.group_count(squares[0].shape) if agree else 0
         ranks.together(lambda: self._keep_outputs(count))
 
     def _keep_outputs(self, count: int) -> None:
@@ -81,7 +81,7 @@ class Accumulator:
         """Each direction's output, while those can be kept apart."""
         shape = self.spec.noise_shape(layout)
         if shape and not self.totals.examples:
-            self._keep_outputs(self.spec.likelihood._share_count(shape))
+            self._keep_outputs(self.spec.likelihood.noise.group_count(shape))
             device = self.curvature.device
             self.residual_squares = torch.zeros(shape, dtype=torch.float64, device=device)
         if self.residual_squares is None or self.residual_squares.shape != shape:
@@ -89,12 +89,12 @@ class Accumulator:
         if not self.curvature.outputs:
             return []
         draws = self.spec.mc_samples if self.spec.kind == "mc" else None
-        shares = self.spec.likelihood._shares_of_directions(draws)
+        shares = self.spec.likelihood.noise.groups_of_directions(draws)
         return shares or outputs_by_position(shape, layout)
 
     def _add(self, chunk: Chunk, outputs: list[int], coming: int) -> None:
         start = 0
-        for rows in self.spec.rows(chunk):
+        for rows in self.spec.clipped(chunk.pieces):
             self.curvature.reserve(rows, coming)
             if self.curvature.outputs:
                 self.curvature.add_by_output(rows, outputs[start : start + rows.directions])
@@ -107,7 +107,7 @@ class Accumulator:
         self.spec, layout = self.spec.for_outputs(session.output_shape(group), group.targets)
         if not self.totals.examples:
             self.arity = len(group.arguments()[0])
-            if repeats_inputs(group) and not self.spec.likelihood._shifts_labels:
+            if repeats_inputs(group) and not self.spec.likelihood.labels.are_shifted:
                 warn(
                     "The labels equal input_ids, and are not shifted here. For a causal language "
                     'model use the likelihood "next_token", or the evidence and any tuning on data '
@@ -117,7 +117,7 @@ class Accumulator:
 
         def choose_directions(f: Tensor, y: Tensor, place: slice) -> Directions:
             if not before.examples and not place.start:
-                likelihood._check_outputs(f, session.last_operation)
+                likelihood.check_outputs(f, session.last_operation)
             drawn = offset + before.drawn + place.start * spec.draws(layout)
             return spec.directions(f, y, layout, drawn)
 
@@ -126,15 +126,17 @@ class Accumulator:
         request = spec.request(layout, self.curvature.row_bytes)
         sides = self.curvature.by_layer and spec.clip is None
         request = replace(request, keeps_sides=sides, sums_directions=sides, counts_positions=True)
-        sums, targets = [], likelihood._targets(group, layout)
+        sums, targets = [], likelihood.labels.fold(group, layout)
         chunks = labelled_chunks(session, group, targets, layout, request, choose_directions)
         apart = self._outputs(layout)
         for chunk, f, y in chunks:
             self._add(chunk, apart, (coming - chunk.place.start) * each)
             if apart and (known := self.residual_squares) is not None:
-                self.residual_squares = known + likelihood._residual_sums(f, y, layout, known.shape)
+                self.residual_squares = known + likelihood.noise.residual_sums(
+                    f, y, layout, known.shape
+                )
             squares = f.square().sum(), chunk.directions.vectors.square().sum()
-            sums.append(torch.stack([*likelihood._fit_terms(f, y), *squares]))
+            sums.append(torch.stack([*likelihood.evidence_terms(f, y), *squares]))
             del chunk
         outputs = len(group) * layout.positions * layout.width
         self.totals += Totals(len(group), outputs, drawn=len(group) * spec.draws(layout))

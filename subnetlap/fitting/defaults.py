@@ -49,7 +49,7 @@ def choose_defaults(
         spec, layout = spec.for_outputs(session.output_shape(batch), batch.targets)
         costs, masks = layer_costs(session, batch) if in_layers else ([], False)
 
-    reasons, directions = [], layout.positions * spec.likelihood._rank(layout.width)
+    reasons, directions = [], layout.positions * spec.likelihood.rank(layout.width)
     if curvature is None:
         cheap = is_small and directions * _EXACT_WEIGHTS * len(candidates) <= _CHEAP_WORK
         curvature = "ggn" if directions <= _MANY_DIRECTIONS or cheap else "mc"
@@ -67,7 +67,7 @@ def choose_defaults(
         return Choice(candidates, "kron" if in_layers else structure, curvature, (first, *reasons))
 
     most_bytes = max(_CHEAP_BYTES, sum(w.numel() * w.element_size() for w in weights) // 2)
-    if spec.likelihood._is_estimated(layout):
+    if spec.likelihood.link.needs_draws(layout):
         wanted = _drawable(costs, wanted, reasons)
     taken, limits, size = _affordable(costs, wanted, directions, masks, most_bytes)
     # Other examples may take other branches, or go to other experts.

@@ -22,18 +22,20 @@ def with_noise(
 ) -> tuple[FoldedLikelihood, Stream]:
     """The likelihood under `fit`'s `noise_std`, and the stream that reads any noise in the data."""
     if isinstance(noise_std, str):
-        if noise_std != PER_EXAMPLE or not likelihood._has_noise:
+        if noise_std != PER_EXAMPLE or not likelihood.noise.is_free:
             raise SubnetlapError(
                 f'noise_std must be numbers, or "{PER_EXAMPLE}" for "regression" with one head; '
                 f"got {noise_std!r}."
             )
         labelling = NoiseLabelling(required=True)
-    elif likelihood._has_noise and _is_by_example(noise_std, stream):
+    elif likelihood.noise.is_free and _is_by_example(noise_std, stream):
         require_fixed_order(stream.data)
         labelling = NoiseLabelling(listed=host_values("noise_std", noise_std), table=noise_std)
     else:
-        return likelihood._with_noise(noise_std), stream
-    return likelihood._with_typical_noise(1.0), replace(stream, labelling=labelling)
+        return likelihood.with_noise(likelihood.noise.given(noise_std)), stream
+    return likelihood.with_noise(likelihood.noise.by_example(1.0)), replace(
+        stream, labelling=labelling
+    )
 
 
 def with_typical_noise(state: FitState, stream: Stream, ranks: Ranks) -> FitState:
@@ -42,7 +44,9 @@ def with_typical_noise(state: FitState, stream: Stream, ranks: Ranks) -> FitStat
         return state
     sums, counts = zip(*ranks.gather(ranks.together(stream.labelling.squares)), strict=True)
     typical = math.sqrt(sum(sums) / sum(counts))
-    return state.with_likelihood(state.likelihood._with_typical_noise(typical))
+    return state.with_likelihood(
+        state.likelihood.with_noise(state.likelihood.noise.by_example(typical))
+    )
 
 
 def _is_by_example(noise_std: Any, stream: Stream) -> bool:

@@ -15,7 +15,7 @@ def warn_if_mean_should_move(old: FitState, new: FitState, differentiator: Diffe
     before, after = old.totals, new.totals
     width = new.spec.for_outputs(tuple(profiles[-1].outputs.shape[1:]))[1].width
     counts = before.outputs / width, (after.outputs - before.outputs) / width
-    if new.likelihood._has_noise:  # and the earlier residuals may show it to be far too small
+    if new.likelihood.noise.is_free:  # and the earlier residuals may show it to be far too small
         losses, factor = [each.squares / (2 * new.noise**2) for each in (before, after)], 3
     else:
         losses, factor = [-each.log_likelihood for each in (before, after)], 1

@@ -91,7 +91,7 @@ def _chunks(
     for group in groups:
         spec, layout = replace(state.spec, kind="ef").for_outputs(session.output_shape(group))
         choose = partial(_gradient_directions, spec, layout)
-        targets, request = spec.likelihood._targets(group, layout), spec.request(layout)
+        targets, request = spec.likelihood.labels.fold(group, layout), spec.request(layout)
         for chunk, f, y in labelled_chunks(session, group, targets, layout, request, choose):
             yield group[chunk.place], spec.likelihood, layout, chunk, f, y
 
@@ -115,7 +115,7 @@ def _sums_along(step: Tensor, state: FitState, session: Session, groups: Iterabl
     total = step.new_zeros(len(_SHARES), 2)
     for batch, likelihood, layout, _, f, y in _chunks(state, session, groups):
         change = layout.fold(to_float64(session.change(batch, step)))
-        terms = (likelihood._fit_terms(f + share * change, y) for share in _SHARES)
+        terms = (likelihood.evidence_terms(f + share * change, y) for share in _SHARES)
         total += torch.stack([torch.stack(each) for each in terms])
     return total
 
@@ -143,7 +143,7 @@ def _old_totals_after(old: FitState, step: Tensor, energy: float) -> tuple[Total
     """
     prior = float((old.prior.penalties(old.mean + step) - old.prior.penalties(old.mean)).sum())
     rise, totals = (energy - prior) / 2 / _weight(old), old.totals
-    if not old.likelihood._has_noise:
+    if not old.likelihood.noise.is_free:
         return replace(totals, log_likelihood=totals.log_likelihood - rise), True
     squares = totals.squares + 2 * rise
     return replace(totals, squares=max(squares, 0.0)), squares >= -_ROUNDING * totals.squares

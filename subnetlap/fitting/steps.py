@@ -76,7 +76,7 @@ def run_fit(given: FitArguments, ranks: Ranks) -> tuple[FitState, Differentiator
     else:
         selected = given.selector._choose(_selection_task(given, given.selector, ranks))
         choice = Choice(selected, given.structure, spec.kind, ())
-        if spec.likelihood._shifts_labels and not given.curvature_is_given:
+        if spec.likelihood.labels.are_shifted and not given.curvature_is_given:
             choice = _for_vocabulary(choice, given, ranks)
 
     def prepare() -> tuple[FitState, Differentiator]:
@@ -183,7 +183,7 @@ def _sketching(groups: Iterable[Batch], sketches: list[Sketch]) -> Iterator[Batc
 
 def _shared_arguments(given: FitArguments) -> tuple[Any, ...]:
     spec = given.spec
-    likelihood = describe(spec.likelihood), spec.likelihood._noise_factor
+    likelihood = describe(spec.likelihood), spec.likelihood.noise.factor
     settings = spec.kind, spec.mc_samples, spec.clip, given.structure, given.temperature
     return likelihood, _kind_of(given.call.output), *settings, type(given.selector).__name__
 
@@ -214,7 +214,7 @@ def _for_vocabulary(choice: Choice, given: FitArguments, ranks: Ranks) -> Choice
     examiner = given.call.examiner(given.stream.memory_limit)
     shape = ranks.together(lambda: None if batch is None else examiner.output_shape(batch))
     for own in filter(None, ranks.gather(shape)):
-        if given.spec.likelihood._is_estimated(given.spec.for_outputs(own)[1]):
+        if given.spec.likelihood.link.needs_draws(given.spec.for_outputs(own)[1]):
             why = 'curvature="mc", as the exact GGN takes a backward pass for each logit'
             return replace(choice, curvature="mc", reasons=(why,))
     return choice
@@ -244,12 +244,14 @@ def _check_curvature(state: FitState, first: bool) -> None:
                 "outputs are finite. Look for a square root or norm at zero, or an overflow in "
                 "half precision."
             )
-    unit = min(1.0, totals.output_squares / totals.outputs) if state.likelihood._has_noise else 1.0
+    unit = (
+        min(1.0, totals.output_squares / totals.outputs) if state.likelihood.noise.is_free else 1.0
+    )
     negligible = float(traces.sum()) < _NEGLIGIBLE_VARIANCE * unit * totals.direction_squares
     if first and not totals.log_likelihood and not totals.direction_squares:
         warn("No target counted: all labels are ignored or have no weight. This is just the prior.")
     elif first and not totals.direction_squares and state.spec.kind != "ef":
-        state.likelihood._check_flat()
+        state.likelihood.on_zero_curvature()
     if first and negligible and state.spec.clip is None:
         warn(
             "The subnet carries almost no variance: the outputs barely depend on its weights, so "

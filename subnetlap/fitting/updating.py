@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..data.batches import Batch, check_finite
@@ -18,10 +16,7 @@ from ..data.reading import make_batch
 from ..data.streams import Stream
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Differentiator, Session
-from ..model.calling import ModelCall
-from ..model.layout import OutputLayout
 from ..posterior.state import FitState
-from ..support.devices import CPU
 from ..support.ranks import Ranks
 from .misfit import warn_if_mean_should_move
 from .moving import check_movable, moved
@@ -122,8 +117,8 @@ def _with_inputs_alone(
         for group in stream.without_targets():
             check_finite(group)
             spec, layout = state.spec.for_outputs(session.output_shape(group))
-            real = partial(_real_positions, differentiator.call, group)
-            if (labelled := spec.likelihood._with_any_targets(group, layout, real)) is None:
+            labelled = spec.likelihood.labels.with_placeholders(group, layout)
+            if labelled is None:
                 raise SubnetlapError(
                     "This data has no targets, but the likelihood's curvature may depend on them, "
                     "as it does with class weights; pass batches (inputs, targets)."
@@ -141,16 +136,6 @@ def _with_inputs_alone(
         residual_squares=None if new.residual_squares is None else state.residual_squares,
         no_evidence=_NO_TARGETS,
     )
-
-
-def _real_positions(call: ModelCall, group: Batch, layout: OutputLayout) -> Tensor | None:
-    """Hugging Face's mask, to broadcast to the positions, if each token's output is a vector."""
-    positions = layout.position_shape
-    side = "" if call.tensor_named(group, "decoder_input_ids") is None else "decoder_"
-    mask = call.tensor_named(group, f"{side}attention_mask")
-    if mask is None or len(layout.shape) != 2 or mask.shape[1:] != positions[:1]:
-        return None
-    return (mask.to(CPU) != 0).reshape(*mask.shape, *[1] * (len(positions) - 1))
 
 
 @dataclass(eq=False)

@@ -36,7 +36,7 @@ def to_laplace_torch(
     with torch.inference_mode(False):
         laplace._require_fresh()
         state, model = laplace._state, laplace._differentiator.model
-        if state.output != OutputReader() or state.likelihood._format_version > 1:
+        if state.output != OutputReader() or state.likelihood.format_version > 1:
             raise _refusal("it has no output=, several heads, pairs, or noise for each example")
         if state.shift is not None:
             raise _refusal("its mean has moved, and theirs is always the model's own weights")
@@ -71,7 +71,7 @@ def to_laplace_torch(
     totals = state.totals
     loss = (
         totals.squares / (2 * built_in**2)
-        if state.likelihood._has_noise
+        if state.likelihood.noise.is_free
         else -totals.log_likelihood
     )
     result.loss, result.n_data = like.new_tensor(loss), totals.examples
@@ -114,7 +114,7 @@ def _likelihood(state: FitState, shape: tuple[int, ...], like: Tensor) -> Any:
         )
     if name not in ("classification", "bernoulli", "regression"):
         raise _refusal("it has no counterpart of a user's own likelihood")
-    options = state.likelihood._options()
+    options = state.likelihood.options()
 
     def optional(key: str) -> Tensor | None:
         return None if options[key] is None else like.new_tensor(options[key])
@@ -125,7 +125,7 @@ def _likelihood(state: FitState, shape: tuple[int, ...], like: Tensor) -> Any:
         return likelihoods.CategoricalLikelihood(optional("weight"), options["ignore_index"])
     if name == "bernoulli":
         return likelihoods.BernoulliLikelihood(pos_weight=optional("pos_weight"))
-    noise = state.likelihood._noise_std
+    noise = state.likelihood.noise.std
     if not noise.ndim:
         return likelihoods.GaussianLikelihood()
     if noise.numel() != noise.shape[-1]:

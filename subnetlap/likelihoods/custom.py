@@ -13,7 +13,8 @@ from ..model.layout import TOGETHER, OutputLayout
 from ..support.devices import convert_like, to_float64
 from .axes import squeezed
 from .base import FoldedLikelihood
-from .targets import targets_of
+from .labels import Labels, targets_of
+from .links.base import Link
 
 
 @runtime_checkable
@@ -39,44 +40,36 @@ class Likelihood(Protocol):
 
 
 @dataclass(frozen=True)
-class Custom(FoldedLikelihood):
-    """Presents a `Likelihood` to the rest of the package."""
+class CustomLikelihood(FoldedLikelihood):
+    """Presents a user's `Likelihood` to the package, with all outputs as one position."""
 
     source: Likelihood
     shape: tuple[int, ...] = ()  # of one example's output, which the user's methods expect back
 
-    def _layout(
+    @property
+    def labels(self) -> Labels:
+        return _AsGiven()
+
+    @property
+    def link(self) -> Link:
+        return _VariancesAlone(self.log_prob)
+
+    def layout(
         self, shape: tuple[int, ...], targets: Tensor | None, class_dim: int | None
     ) -> OutputLayout:
         return OutputLayout(shape, TOGETHER)
 
-    def _for_layout(self, layout: OutputLayout) -> Self:
+    def for_layout(self, layout: OutputLayout) -> Self:
         return replace(self, shape=layout.shape)
 
-    def _reported_layout(self, layout: OutputLayout) -> OutputLayout:
-        return OutputLayout(layout.shape, None)
-
-    @property
-    def _type_name(self) -> str:
-        return type(self.source).__name__
-
-    def _targets(self, batch: Batch, layout: OutputLayout) -> Tensor:
-        targets = targets_of(batch).clone()
-        if targets.is_floating_point():
-            targets = to_float64(targets)
-        if squeezed(targets.shape[1:]) == squeezed(layout.shape):
-            # (N,) against (N, 1) would broadcast to (N, N) in the user's formula.
-            return targets.reshape(len(targets), *layout.shape)
-        return targets
-
-    def _check_flat(self) -> None:
+    def on_zero_curvature(self) -> None:
         raise SubnetlapError(
             "The likelihood has no curvature in the outputs on any example, as the absolute error "
             "has none, so the posterior would be the prior. Give it a hessian_root method that "
             'returns a root of its Fisher, or fit with curvature="ef".'
         )
 
-    def _log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+    def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
         values = self.source.log_prob(f.reshape(len(f), *self.shape), y)
         if values.shape[:1] != f.shape[:1]:
             raise SubnetlapError(
@@ -85,7 +78,7 @@ class Custom(FoldedLikelihood):
             )
         return values.reshape(len(f), -1).sum(dim=1)
 
-    def _root(self, f: Tensor, y: Tensor) -> Tensor:
+    def hessian_root(self, f: Tensor, y: Tensor) -> Tensor:
         if not hasattr(self.source, "hessian_root"):
             return self._root_by_autograd(f, y)
         root = self.source.hessian_root(f.reshape(len(f), *self.shape), y)
@@ -99,7 +92,7 @@ class Custom(FoldedLikelihood):
 
     def _root_by_autograd(self, f: Tensor, y: Tensor) -> Tensor:
         f = f.detach().requires_grad_()
-        (slope,) = torch.autograd.grad(-self._log_prob(f, y).sum(), f, create_graph=True)
+        (slope,) = torch.autograd.grad(-self.log_prob(f, y).sum(), f, create_graph=True)
         if not slope.requires_grad:
             return f.detach().new_zeros(len(f), 1, 1, f.shape[2])
         rows = [
@@ -115,8 +108,28 @@ class Custom(FoldedLikelihood):
             )
         return values.clamp(min=0).sqrt().unsqueeze(3) * vectors.mT
 
-    def _draw(self, f: Tensor, layout: OutputLayout, rng: np.random.Generator) -> Tensor:
+    def sample(self, f: Tensor, layout: OutputLayout, rng: np.random.Generator) -> Tensor:
         if not hasattr(self.source, "sample"):
             raise SubnetlapError("To draw targets, give the likelihood sample(outputs, generator).")
         generator = torch.Generator(f.device).manual_seed(int(rng.integers(2**62)))
         return self.source.sample(layout.unfold(f), generator)
+
+
+class _AsGiven(Labels):
+    """Leaves the targets in whatever shape the user's formula takes."""
+
+    def fold(self, batch: Batch, layout: OutputLayout) -> Tensor:
+        targets = targets_of(batch).clone()
+        if targets.is_floating_point():
+            targets = to_float64(targets)
+        if squeezed(targets.shape[1:]) == squeezed(layout.shape):
+            # (N,) against (N, 1) would broadcast to (N, N) in the user's formula.
+            return targets.reshape(len(targets), *layout.shape)
+        return targets
+
+
+class _VariancesAlone(Link):
+    """Adds no field to a prediction, which so needs no covariance between the outputs."""
+
+    def covariance_layout(self, layout: OutputLayout) -> OutputLayout:
+        return OutputLayout(layout.shape, None)

@@ -6,21 +6,25 @@ from typing import Any
 from ..errors import CheckpointError
 from ..model.heads import HeadForm
 from .base import FoldedLikelihood
-from .heads import Heads
+from .heads import HeadsLikelihood
 from .registry import LIKELIHOODS, name_of
 
 
 def describe(likelihood: FoldedLikelihood) -> dict[str, Any]:
-    if isinstance(likelihood, Heads):
-        form, heads = likelihood.form, list(map(describe, likelihood.heads))
+    """The likelihood as JSON, without its noise's factor. Of a user's own there is only a name."""
+    if isinstance(likelihood, HeadsLikelihood):
+        form = likelihood.form
+        heads = [describe(head) for head in likelihood.heads]
         places = {"keys": list(form.keys), "length": form.length, "axes": list(likelihood.axes)}
         return {"name": "heads", "heads": heads, **places}
-    if (name := name_of(likelihood)) is None:
-        return {"name": "custom", "type": likelihood._type_name}
-    return {"name": name, "options": likelihood._options()}
+    name = name_of(likelihood)
+    if name is None:
+        return {"name": "custom", "type": likelihood.user_class or type(likelihood).__name__}
+    return {"name": name, "options": likelihood.options()}
 
 
 def restore(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> FoldedLikelihood:
+    """The likelihood that `describe` gave `saved` for. `given` is the one passed to `load`."""
     if saved["name"] == "heads":
         return _heads(saved, given)
     if saved["name"] == "custom":
@@ -31,7 +35,7 @@ def restore(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> FoldedL
             )
         return given
     kind = LIKELIHOODS[saved["name"]]
-    likelihood = kind._from_options(saved["options"])
+    likelihood = kind.from_options(saved["options"])
     if given not in (None, likelihood, kind()):  # a bare name says nothing about the options
         raise CheckpointError(
             f"The posterior's likelihood is {saved['name']!r}, as {likelihood}; pass no other."
@@ -39,15 +43,15 @@ def restore(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> FoldedL
     return likelihood
 
 
-def _heads(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> Heads:
+def _heads(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> HeadsLikelihood:
     form = HeadForm(tuple(saved["keys"]), saved["length"])
     by_key = dict(zip(form.keys, saved["heads"], strict=True))
     if HeadForm.of(form.build(saved["heads"])) != form or len(saved["axes"]) != len(by_key):
         raise KeyError("likelihood")
     theirs: dict[Any, FoldedLikelihood] = {}
-    if isinstance(given, Heads):
+    if isinstance(given, HeadsLikelihood):
         theirs = dict(zip(given.form.keys, given.heads, strict=True))
     if given is not None and theirs.keys() != by_key.keys():
         raise CheckpointError(f"The posterior's likelihood is {form}; pass no other.")
     heads = tuple(restore(each, theirs.get(key)) for key, each in by_key.items())
-    return Heads(form, heads, tuple(saved["axes"]))
+    return HeadsLikelihood(form, heads, tuple(saved["axes"]))

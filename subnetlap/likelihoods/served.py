@@ -8,13 +8,14 @@ from torch import Tensor
 from ..model.layout import OutputLayout
 from ..support.buffers import Constants, Settings
 from ..support.pieces import in_pieces
-from . import links
-from .adjustment import Adjustment
-from .base import Fields, FoldedLikelihood
-from .custom import Custom
-from .discrete import Discrete
-from .gaussian import Gaussian
-from .heteroscedastic import Heteroscedastic
+from .base import FoldedLikelihood
+from .custom import CustomLikelihood
+from .links import quadrature as links
+from .links.adjustment import Adjustment
+from .links.base import Fields
+from .links.classes import ClassLink as Discrete
+from .links.real import GaussianLink as Gaussian
+from .links.real import HeteroscedasticLink as Heteroscedastic
 from .preference import Reward
 
 _MOST_UNROLLED = 64  # classes, up to which any exported program can be converted to ONNX
@@ -45,21 +46,22 @@ class ServedLink(Constants):
 
 
 class ClassLink(ServedLink):
-    likelihood: Discrete
     points: Tensor
 
     def plain(
         self, f: Tensor, variances: Tensor, covariance: Tensor | None, layout: OutputLayout
     ) -> Fields:
         logits, elements = f.flatten(0, 1), 2 * self.points.numel()
-        if self.likelihood._is_softmax:
+        if self.likelihood.link.is_softmax:
             probs = in_pieces(self._softmax, elements, logits, covariance)
         else:
             probs = in_pieces(self._sigmoid, elements, logits, variances.flatten(0, 1))
         return {"probs": layout.unfold(probs.view(f.shape))}
 
     def adjusted(self, f: Tensor, spread: Tensor, novelty: Tensor, layout: OutputLayout) -> Fields:
-        log_probs = self.likelihood._tempered(f, spread, novelty, self.adjustment)
+        link = self.likelihood.link
+        assert isinstance(link, Discrete)
+        log_probs = link.tempered(f, spread, novelty, self.adjustment)
         return {"probs": layout.unfold(log_probs[..., : f.shape[2]].exp())}
 
     def _softmax(self, logits: Tensor, covariance: Tensor) -> Tensor:
@@ -94,11 +96,11 @@ class _HeteroscedasticLink(ServedLink):
     def plain(
         self, f: Tensor, variances: Tensor, covariance: Tensor | None, layout: OutputLayout
     ) -> Fields:
-        fields = self.likelihood._predict_from_moments(f, variances, {}, layout)
+        fields = self.likelihood.link.from_moments(f, variances, {}, layout)
         return {"total_variance": fields["total_variance"]}
 
     def adjusted(self, f: Tensor, spread: Tensor, novelty: Tensor, layout: OutputLayout) -> Fields:
-        fields = self.likelihood._adjusted(f, spread, novelty, self.adjustment, layout)
+        fields = self.likelihood.link.calibrated(f, spread, novelty, self.adjustment, layout)
         return {"total_variance": fields["total_variance"]}
 
 
@@ -111,17 +113,21 @@ def served_link(
 ) -> ServedLink | None:
     """Calibrated if there is an adjustment. None for a likelihood that has no such form."""
     link: ServedLink
-    if isinstance(likelihood, Discrete):
+    if isinstance(likelihood.link, Discrete):
         link = ClassLink(likelihood, by)
         link.keep(points=None if by else links.Quadrature(dtype).points(width, device))
-    elif isinstance(likelihood, Gaussian):
+    elif isinstance(likelihood.link, Gaussian):
         link = GaussianLink(likelihood, by)
-        scale = by.scale if by and not likelihood._has_noise else 1.0  # one of several heads
-        link.keep(noises=(scale * likelihood._noise_std).square().to(device))
-    elif isinstance(likelihood, Heteroscedastic):
+        scale = by.scale if by and not likelihood.noise.is_free else 1.0  # one of several heads
+        link.keep(noises=(scale * likelihood.noise.std).square().to(device))
+    elif isinstance(likelihood.link, Heteroscedastic):
         link = _HeteroscedasticLink(likelihood, by)
     else:
-        return ServedLink(likelihood, by) if isinstance(likelihood, Custom | Reward) else None
+        return (
+            ServedLink(likelihood, by)
+            if isinstance(likelihood, CustomLikelihood | Reward)
+            else None
+        )
     return link
 
 

@@ -47,7 +47,7 @@ class NoveltyFeatures(NamedTuple):
         """
         sizes = per_novelty(traces(spreads).movedim(0, 2), layout).clamp(min=TINY).log()
         ratio = sizes[:, :1] - sizes[:, 1:]
-        classes, outline = likelihood._outline(f)
+        classes, outline = likelihood.link.output_features(f)
         outline = per_novelty(outline, layout)
         classes = classes.flatten() if classes.numel() == ratio.shape[0] else 0 * classes[:, 0]
         if layers is None or not layers.shape[1]:

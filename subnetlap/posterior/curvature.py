@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..data.batches import Batch, first_bad_row
@@ -26,6 +27,8 @@ CURVATURES = ("ggn", "mc", "ef")
 
 @dataclass(frozen=True)
 class CurvatureSpec:
+    """Which rows a fit sums: the likelihood, the kind of curvature, and the clipping."""
+
     likelihood: FoldedLikelihood
     kind: str = "ggn"
     class_dim: int | None = None
@@ -37,8 +40,8 @@ class CurvatureSpec:
         self, shape: tuple[int, ...], targets: Tensor | None = None
     ) -> tuple["CurvatureSpec", OutputLayout]:
         """The layout of these outputs, and a spec that keeps to its class axis from now on."""
-        layout = self.likelihood._layout(shape, targets, self.class_dim)
-        likelihood = self.likelihood._for_layout(layout)
+        layout = self.likelihood.layout(shape, targets, self.class_dim)
+        likelihood = self.likelihood.for_layout(layout)
         return replace(self, likelihood=likelihood, class_dim=layout.axis or None), layout
 
     @property
@@ -53,45 +56,50 @@ class CurvatureSpec:
         """
         if self.kind == "ef" or self.clip is not None:
             return ()
-        if not self.likelihood._has_noise or self.kind == "mc":
-            return self.likelihood._shares_shape
-        shape = tuple(self.likelihood._noise_std.shape)
+        if not self.likelihood.noise.is_free or self.kind == "mc":
+            return self.likelihood.noise.group_shape
+        shape = tuple(self.likelihood.noise.std.shape)
         shape = shape or (layout.shape[-1:] if len(layout.shape) <= 2 else ())
         return shape if math.prod(shape) > 1 else ()
 
     def request(self, layout: OutputLayout, row_bytes: int = 0) -> RowRequest:
-        rank = self.likelihood._rank(layout.width)
-        vectors = {"ggn": rank, "mc": self.likelihood._sketch_count(self.mc_samples), "ef": 1}[
-            self.kind
-        ]
-        directions = layout.positions * rank if self.kind == "ggn" else vectors
-        return RowRequest(directions, 1, row_bytes, 8 * math.prod(layout.shape) * (4 + 3 * vectors))
+        """How many `directions` an example has, and the memory that it takes to make them."""
+        if self.kind == "ggn":
+            by_position = self.likelihood.rank(layout.width)
+            directions = layout.positions * by_position
+        elif self.kind == "mc":
+            directions = by_position = self.likelihood.noise.sketch_count(self.mc_samples)
+        else:
+            directions = by_position = 1
+        example_bytes = 8 * math.prod(layout.shape) * (4 + 3 * by_position)
+        return RowRequest(directions, row_bytes=row_bytes, example_bytes=example_bytes)
 
     def draws(self, layout: OutputLayout) -> int:
         """How many random signs one example takes."""
         return self.mc_samples * math.prod(layout.shape) if self.kind == "mc" else 0
 
     def directions(self, f: Tensor, y: Tensor, layout: OutputLayout, drawn: int) -> Directions:
-        """For folded outputs and targets, after `drawn` random signs have been used."""
+        """The directions V whose rows VᵀJ are summed, once `drawn` random signs have been used."""
         if self.kind == "ef":
-            return Directions.spanning(self.likelihood._gradient(f, y).unsqueeze(2), layout)
+            return Directions.spanning(_gradient(self.likelihood, f, y).unsqueeze(2), layout)
         if self.kind == "mc":
             shape = (len(f), layout.positions, self.mc_samples, layout.width)
-            vectors = self.likelihood._sketch(f, y, signs(self.seed, drawn, shape, f.device))
+            vectors = self.likelihood.sketch(f, y, signs(self.seed, drawn, shape, f.device))
             return Directions.spanning(vectors / math.sqrt(self.mc_samples), layout)
         what = f"The exact GGN over {layout.width:,} classes at {layout.positions:,} positions"
         require_memory(16 * f.numel() * layout.width, f.device, what, 'Fit with curvature="mc".')
-        return Directions(self.likelihood._root(f, y), layout)
+        return Directions(self.likelihood.hessian_root(f, y), layout)
 
-    def rows(self, chunk: Chunk) -> Iterator[Rows]:
+    def clipped(self, pieces: Callable[[], Iterator[Rows]]) -> Iterator[Rows]:
+        """A chunk's `pieces` of rows, with each example's scaled down to the norm `clip`."""
         if self.clip is None:
-            return chunk.pieces()
-        squares = [self_product(rows, 1).view(rows.examples, -1).sum(1) for rows in chunk.pieces()]
+            return pieces()
+        squares = [self_product(rows, 1).view(rows.examples, -1).sum(1) for rows in pieces()]
         factors = clip_factors(sum(squares[1:], squares[0]).sqrt(), self.clip)
-        return (rows.scaled(factors) for rows in chunk.pieces())
+        return (rows.scaled(factors) for rows in pieces())
 
 
-def labelled_chunks(
+def labelled_chunks(  # SHIM
     session: Session,
     group: Batch,
     targets: Tensor,
@@ -114,6 +122,12 @@ def labelled_chunks(
         yield chunk, layout.fold(to_float64(chunk.outputs)), targets[chunk.place]
 
 
+def _gradient(likelihood: FoldedLikelihood, f: Tensor, y: Tensor) -> Tensor:
+    """∂(−log p)/∂f, shaped like f."""
+    f = f.detach().requires_grad_()
+    return torch.autograd.grad(-likelihood.log_prob(f, y).sum(), f)[0]
+
+
 def outputs_by_position(noise_shape: tuple[int, ...], layout: OutputLayout) -> list[int]:
     """For each position of real outputs, the flat index of its noise."""
     numbers = np.arange(math.prod(noise_shape)).reshape(noise_shape)
@@ -127,4 +141,5 @@ def outputs_by_position(noise_shape: tuple[int, ...], layout: OutputLayout) -> l
 
 
 def clip_factors(norms: Tensor, bound: float) -> Tensor:
+    """What to multiply vectors of these `norms` by, so that none is longer than `bound`."""
     return bound / norms.clamp(min=bound)

@@ -75,7 +75,7 @@ class FitState:
 
     @property
     def noise(self) -> float:
-        return self.likelihood._noise_factor
+        return self.likelihood.noise.factor
 
     @property
     def noise_shape(self) -> tuple[int, ...]:
@@ -108,12 +108,12 @@ class FitState:
         """As if fitted with the noise times one factor (1,), or one for each output kept apart."""
         old, totals = self.likelihood, self.totals
         if len(factors) == 1:
-            return self.with_likelihood(old._at_noise_factor(self.noise * float(factors)))
+            return self.with_likelihood(old.at_noise_factor(self.noise * float(factors)))
         assert self.residual_squares is not None
-        new = old._with_noise(old._noise_std * factors.view(self.noise_shape))
+        new = old.with_noise(old.noise.given(old.noise.std * factors.view(self.noise_shape)))
         # The sums are taken at a noise factor of 1.
-        proportions = new._noise_std / new._noise_factor
-        gains = (old._noise_std / old._noise_factor / proportions).square()
+        proportions = new.noise.std / new.noise.factor
+        gains = (old.noise.std / old.noise.factor / proportions).square()
         squares, each = self.residual_squares * gains, totals.outputs / len(factors)
         totals = replace(
             totals,
@@ -131,6 +131,6 @@ class FitState:
     def rescaled(self, prior_factor: float, noise: float) -> "FitState":
         """With another level of prior and noise, keeping the decompositions made so far."""
         other = replace(self, prior=self.prior.scaled(prior_factor))
-        other = other.with_likelihood(self.likelihood._at_noise_factor(noise))
+        other = other.with_likelihood(self.likelihood.at_noise_factor(noise))
         vars(other)["covariance"] = self.covariance.rescaled(self.scale_at(noise), prior_factor)
         return other

@@ -7,8 +7,9 @@ from typing import Self
 from torch import Tensor
 
 from ..decisions.guarantees import Guarantees
-from ..likelihoods.adjustment import Adjustment
-from ..likelihoods.base import Fields, FoldedLikelihood
+from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.adjustment import Adjustment
+from ..likelihoods.links.base import Fields
 from ..model.layout import OutputLayout
 from ..novelty.scores import Novelty, NoveltyFeatures, as_field
 from ..posterior.state import FitState
@@ -40,7 +41,7 @@ class Calibration:
     ) -> Fields:
         """What the calibrated link says about the targets."""
         by_position = novelty.reshape(len(f), -1, 1).expand(-1, f.shape[1], -1)
-        return likelihood._adjusted(f, spread, by_position, self.adjustment, layout)
+        return likelihood.link.calibrated(f, spread, by_position, self.adjustment, layout)
 
     def describe(self) -> str:
         by = self.adjustment

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..errors import SubnetlapError
-from ..likelihoods.base import Fields
+from ..likelihoods.links.base import Fields
 
 _ALWAYS_KEPT_ELEMENTS = 1024  # of one example's covariance
 _KEPT_BYTES = 2**28

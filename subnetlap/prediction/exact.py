@@ -16,8 +16,8 @@ from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
 from ..jacobians.planning.sizes import RowRequest
 from ..jacobians.rows import Rows
-from ..likelihoods.base import Fields
-from ..likelihoods.links import Quadrature, default_points
+from ..likelihoods.links.base import Fields
+from ..likelihoods.links.quadrature import Quadrature, default_points
 from ..model.layout import TOGETHER, OutputLayout
 from ..novelty.scores import NoveltyFeatures, as_field, is_flat, share_of_prior
 from ..posterior.state import FitState
@@ -74,7 +74,7 @@ class Linearised:
                     'joint or whole covariance. Pass link="sobol" for exact plain Laplace.'
                 )
             return False
-        return bool(self.calibration or not self.top_k or self.state.likelihood._shifts_labels)
+        return bool(self.calibration or not self.top_k or self.state.likelihood.labels.are_shifted)
 
     def _estimate(self, groups: Iterable[Batch]) -> Fields:
         how = self.link.samples, self.link.seed, self.top_k
@@ -98,7 +98,7 @@ class Linearised:
         spec, layout = self.state.spec.for_outputs(self.session.output_shape(group))
         flat = len(layout.shape) <= 1
         # `blocks` says which outputs share a covariance, which may be more than the link needs.
-        blocks = spec.likelihood._reported_layout(layout)
+        blocks = spec.likelihood.link.covariance_layout(layout)
         width = layout.width if self.top_k is None else self._top_width(layout)
         elements = (
             math.prod(layout.shape) ** 2
@@ -116,9 +116,9 @@ class Linearised:
             correction = self._correction(group, layout)
             engine_k = engine_k if correction else None
         if engine_k and self.calibration:
-            engine_k = max(engine_k, spec.likelihood._probe_count(layout.width) + 1)
+            engine_k = max(engine_k, spec.likelihood.link.contrast_count(layout.width) + 1)
         width = min(engine_k + 1, layout.width) if engine_k else blocks.width
-        cure = _FEWER if spec.likelihood._is_softmax else _NO_COVARIANCE
+        cure = _FEWER if spec.likelihood.link.is_softmax else _NO_COVARIANCE
         request = covariance_request(self.state.covariance, blocks, width, self.session, 4, cure)
         request = replace(request, counts_positions=bool(self.calibration) and flat)
 
@@ -164,7 +164,7 @@ class Linearised:
 
     def _top_width(self, layout: OutputLayout) -> int:
         assert self.top_k is not None
-        if not self.state.likelihood._is_softmax or self.top_k > layout.width:
+        if not self.state.likelihood.link.is_softmax or self.top_k > layout.width:
             raise SubnetlapError(
                 f'top_k={self.top_k} needs "classification" with at least that many classes.'
             )
@@ -214,7 +214,7 @@ class Linearised:
             return layout.fold(variances).sum(dim=2).view(len(covariances), len(f), -1, 1, 1)
         if engine_k:  # the directions are in order, and any rest comes last
             f = -torch.arange(covariances.shape[3], dtype=f.dtype, device=f.device)[None, None]
-        if (probes := self.state.likelihood._probes(f.detach())) is None:
+        if (probes := self.state.likelihood.link.contrasts(f.detach())) is None:
             return covariances
         return (probes @ covariances * probes).sum(dim=(3, 4), keepdim=True)
 
@@ -238,7 +238,7 @@ class Linearised:
         if summary is None:
             if layout.axis is None:
                 covariance = layout.fold(variance).unsqueeze(3)
-            summary = self.state.likelihood._predict(f, covariance, layout, self.link)
+            summary = self.state.likelihood.link.predict(f, covariance, layout, self.link)
         return {"mean": outputs, "variance": variance, **summary}
 
     def _as_one(self, f: Tensor, covariance: Tensor) -> Fields:
@@ -250,7 +250,7 @@ class Linearised:
         # Few `samples` are meant to save passes through the model, and these points take none.
         is_few = (self.link.samples or math.inf) < default_points(self.top_k + 1)
         link = replace(self.link, samples=None) if is_few else self.link
-        return self.state.likelihood._predict(logits, covariance, folded, link)
+        return self.state.likelihood.link.predict(logits, covariance, folded, link)
 
     def _top_outputs(
         self,

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
-from ..likelihoods.base import Fields
-from ..likelihoods.links import Quadrature
+from ..likelihoods.links.base import Fields
+from ..likelihoods.links.quadrature import Quadrature
 from ..model.unwrapping import innermost
 from ..posterior.state import FitState
 from ..support.devices import CPU
@@ -35,7 +35,7 @@ def predict_generated(
     prompt: Any,
     samples: int | None,
 ) -> Prediction:
-    if not state.likelihood._shifts_labels:
+    if not state.likelihood.labels.are_shifted:
         raise SubnetlapError('predict_generated needs a fit with the likelihood "next_token".')
     generated = Generated.of(session.sandbox.model, result, prompt)
     collector = AnswerCollector(generated, session.dtype, session.sandbox.device)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..likelihoods.base import Fields, FoldedLikelihood
+from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.base import Fields
 from ..model.layout import TOGETHER, OutputLayout
 from ..support.devices import convert, convert_like, to_float64
 
@@ -46,7 +47,7 @@ class Moments(Reader):
         if self.keeps_covariance:
             grouped = change.reshape(len(change), -1, covariance_layout(self.layout).width)
             self.sums.add(outer=torch.einsum("nbi,nbj->bij", grouped, grouped)[None])
-        self.statistics.add(**self.likelihood._draw_statistics(f, change, self.linearised))
+        self.statistics.add(**self.likelihood.link.draw_statistics(f, change, self.linearised))
 
     def fields(self) -> Fields:
         layout, sums, f = self.layout, self.sums, self.layout.fold(to_float64(self.outputs))
@@ -62,7 +63,7 @@ class Moments(Reader):
             covariance = sums.totals["outer"] / self.count - centre[:, :, None] * centre[:, None]
             fields["covariance"] = covariance.unflatten(0, (len(f), *blocks.position_shape))
         means = {name: self.statistics.mean(name) for name in self.statistics.totals}
-        return fields | self.likelihood._predict_from_moments(f + shift, variance, means, layout)
+        return fields | self.likelihood.link.from_moments(f + shift, variance, means, layout)
 
 
 class Outputs(Reader):
@@ -102,7 +103,7 @@ class Targets(Reader):
         draws, layout = self.outputs.fields()["draws"], self.layout
         step = max(1, _TARGET_ELEMENTS // (layout.positions * layout.width))
         pieces = [
-            self.likelihood._draw(layout.fold(to_float64(some)), layout, self.rng)
+            self.likelihood.sample(layout.fold(to_float64(some)), layout, self.rng)
             for example in draws
             for some in example.split(step)
         ]

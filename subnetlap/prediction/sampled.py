@@ -19,7 +19,7 @@ from ..jacobians.engines.functional import run_with, selected_values
 from ..jacobians.planning.sizes import RowRequest, divide_for_samples
 from ..jacobians.products import times
 from ..jacobians.rows import Rows
-from ..likelihoods.base import Fields
+from ..likelihoods.links.base import Fields
 from ..model.layout import OutputLayout
 from ..posterior.state import FitState
 from ..support.devices import is_out_of_memory, to_float64

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..jacobians.differentiator import Session
-from ..likelihoods.base import Fields, FoldedLikelihood
-from ..likelihoods.links import Quadrature, entropy_of, logit_root
+from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.base import Fields
+from ..likelihoods.links.quadrature import Quadrature, logit_root
+from ..likelihoods.links.softmax import entropy_of
 from ..model.layout import OutputLayout
 from ..posterior.state import FitState
 from ..support.devices import to_float64
@@ -33,7 +35,7 @@ def from_all_classes(
 ) -> Fields:
     """Folded fields from the whole covariance, (batch, positions, C, C)."""
     layout = OutputLayout(tuple(f.shape[1:]), 2)
-    probs = to_float64(likelihood._predict(f, covariance, layout, link)["probs"])
+    probs = to_float64(likelihood.link.predict(f, covariance, layout, link)["probs"])
     points = link.points(f.shape[2], f.device).double()
     flat, tops = f.flatten(0, 1), classes.flatten(0, 1)
     roots, pieces = logit_root(covariance.flatten(0, 1), link.may_wait), []

@@ -12,7 +12,7 @@ from .calibration import Calibration
 def view_states(state: FitState) -> list[FitState]:
     """The witness stays with `state`, whose output it describes."""
     states = []
-    for view, output in zip(state.likelihood._views(), state.output.views(), strict=True):
+    for view, output in zip(state.likelihood.views(), state.output.views(), strict=True):
         spec = replace(state.spec, likelihood=view.likelihood, class_dim=view.class_dim)
         arity = state.arity // 2 if state.output.pairs and not output.pairs else state.arity
         changes = {"spec": spec, "output": output, "arity": arity}

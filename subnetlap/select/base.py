@@ -57,7 +57,7 @@ class SelectionTask:
 
     @property
     def curvature_scale(self) -> float:
-        return 1 / (self.temperature * self.spec.likelihood._noise_factor**2)
+        return 1 / (self.temperature * self.spec.likelihood.noise.factor**2)
 
     @cached_property
     def progress(self) -> Progress:
@@ -104,14 +104,16 @@ class Selector(ABC):
     ) -> Subnet:
         """Select now, reading `data` once if it is needed. Inside `fit`, all this is the fit's."""
         call = ModelCall(model, output=OutputReader.of(output))
-        call = call if likelihood is None else resolve(likelihood)._reading(call)
+        call = call if likelihood is None else resolve(likelihood).labels.configure(call)
 
         def open_stream() -> Stream:
             return call.stream(data, memory_limit, None)
 
         def open_spec() -> CurvatureSpec:
             assert likelihood is not None
-            return CurvatureSpec(resolve(likelihood)._with_noise(noise_std), class_dim=class_dim)
+            resolved = resolve(likelihood)
+            noisy = resolved.with_noise(resolved.noise.given(noise_std))
+            return CurvatureSpec(noisy, class_dim=class_dim)
 
         opener = None if data is None else open_stream
         return self._choose(SelectionTask(call, opener, open_spec, likelihood, Ranks(None, model)))

@@ -17,7 +17,7 @@ from ..jacobians.differentiator import Differentiator, Session
 from ..jacobians.directions import Directions
 from ..jacobians.planning.sizes import RowRequest
 from ..jacobians.rows import Rows
-from ..likelihoods import Categorical
+from ..likelihoods.categorical import CategoricalLikelihood
 from ..model.layout import TOGETHER, OutputLayout
 from ..posterior.curvature import CurvatureSpec, labelled_chunks
 from ..subnet import Subnet
@@ -140,7 +140,7 @@ class _Group:
 
     @property
     def targets(self) -> Tensor:
-        return self.spec.likelihood._targets(self.batch, self.layout)
+        return self.spec.likelihood.labels.fold(self.batch, self.layout)
 
     def chunks(
         self, choose: _Chooser, weights: np.ndarray, targets: Tensor
@@ -159,16 +159,16 @@ class _Group:
 
 def _jacobian_width(spec: CurvatureSpec, layout: OutputLayout) -> int:
     """How many exact directions a position has."""
-    return layout.width - spec.likelihood._is_softmax
+    return layout.width - spec.likelihood.link.is_softmax
 
 
 def _output_directions(
     spec: CurvatureSpec, f: Tensor, y: Tensor, layout: OutputLayout, drawn: int
 ) -> Directions:
-    classes = spec.likelihood._is_softmax
+    classes = spec.likelihood.link.is_softmax
     if spec.kind == "ggn" and classes:  # at equal logits, the Hessian is a multiple of centring
         labels = f.new_zeros(f.shape[:2], dtype=torch.long)
-        root = Categorical()._root(torch.zeros_like(f), labels)
+        root = CategoricalLikelihood().hessian_root(torch.zeros_like(f), labels)
         return Directions(root * math.sqrt(layout.width), layout)
     if spec.kind == "ggn":
         return Directions.identity(f, layout)

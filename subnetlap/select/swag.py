@@ -76,8 +76,8 @@ class Swag(DataSelector):
                     spec, layout = spec.for_outputs(
                         task.call.shape_for(batch, outputs), batch.targets
                     )
-                    targets = spec.likelihood._targets(batch, layout).to(outputs.device)
-                    loss = -spec.likelihood._log_prob(layout.fold(outputs), targets).mean()
+                    targets = spec.likelihood.labels.fold(batch, layout).to(outputs.device)
+                    loss = -spec.likelihood.log_prob(layout.fold(outputs), targets).mean()
                     optimiser.zero_grad()
                     (loss / layout.positions).backward(inputs=list(copies.values()))
                     optimiser.step()

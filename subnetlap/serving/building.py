@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..data.batches import Batch
 from ..errors import SubnetlapError, TooLargeError, UnsupportedModelError
 from ..jacobians.differentiator import Session
-from ..likelihoods.base import Fields
+from ..likelihoods.links.base import Fields
 from ..likelihoods.served import served_link
 from ..model.fingerprint import Fingerprint
 from ..model.interceptor import intercepting
@@ -48,7 +48,7 @@ def to_module(laplace: Laplace, backward: bool, example: Any) -> ServedModule:
         elif changed := _changed_by_call(general, batch := general.as_batch(*call), originals):
             general = GeneralModule(private_copy(model), laplace)
             found = f"the model's forward changes its own {changed}"
-        elif laplace._state.likelihood._views():
+        elif laplace._state.likelihood.views():
             found = "not every head is a last layer that holds the whole subnet"
         else:
             found = _exact(general, batch, laplace)
@@ -89,7 +89,7 @@ def _exact(general: GeneralModule, batch: Batch, original: Laplace) -> ServedMod
             return found
         profiles = [session.profile(batch), *original._differentiator.profiles.values()]
         layout, dtype = _layout(state, session, batch), session.dtype
-    if state.likelihood._is_estimated(layout):
+    if state.likelihood.link.needs_draws(layout):
         return "predict estimates the variances of so large a vocabulary from draws of the weights"
     if any(profile.branches for profile in profiles):
         return "the model branches on its values, and so must see one example at a time"
@@ -148,7 +148,7 @@ def _forward_only(general: GeneralModule, batch: Batch, why_not_exact: str) -> S
             last = found.reader(state, priors, dtype)
         weights = session.sandbox.constants
         scorers = [(at, LayerScorer(layers[at], dtype, weights[at].device)) for at in own.layers]
-    likelihood = state.likelihood._at_noise_factor(own.noise)
+    likelihood = state.likelihood.at_noise_factor(own.noise)
     link = served_link(likelihood, own.adjustment, layout.width, dtype, state.covariance.device)
     if link is None:
         return "its likelihood has no form in plain tensor code"
@@ -161,10 +161,10 @@ def _forward_only(general: GeneralModule, batch: Batch, why_not_exact: str) -> S
 
 def _reads(state: FitState, found: Found) -> Reads | None:
     """How little a calibrated link needs."""
-    if not state.likelihood._is_softmax:
+    if not state.likelihood.link.is_softmax:
         return "variances"
     classes = found.layer.form.outputs
-    all_probed = state.likelihood._probe_count(classes) + 1 == classes
+    all_probed = state.likelihood.link.contrast_count(classes) + 1 == classes
     return "gaps" if found.is_plain and all_probed else None
 
 

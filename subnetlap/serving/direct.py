@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..data.batches import Batch
 from ..errors import SubnetlapError, UnsupportedModelError
-from ..likelihoods.base import Fields
+from ..likelihoods.links.base import Fields
 from ..model.isolation import modules_restored
 from ..model.output_reader import OutputReader
 from ..prediction.closed_form.layer_scores import LayerScorer, mask_among, other_masks

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..likelihoods.base import Fields
-from ..likelihoods.discrete import MASKED_GAP, MOST_HEAT, MOST_UNIFORM, OUTLINE_FLOOR
+from ..likelihoods.links.base import Fields
+from ..likelihoods.links.classes import MASKED_GAP, MOST_HEAT, MOST_UNIFORM, OUTLINE_FLOOR
 from ..likelihoods.served import ClassLink, GaussianLink, ServedLink
 from ..novelty.scores import TINY
 from ..prediction.closed_form.last_layer import LastLayerReader, features_of
@@ -36,8 +36,8 @@ def fits(link: ServedLink, last: LastLayerReader) -> bool:
     """Whether a module's small requests can ever be taken here."""
     if last.head.needs_plain_logits:
         return False
-    if isinstance(link, ClassLink) and link.likelihood._is_softmax:
-        return last.in_order and link.likelihood._probe_count(last.units) + 1 == last.units
+    if isinstance(link, ClassLink) and link.likelihood.link.is_softmax:
+        return last.in_order and link.likelihood.link.contrast_count(last.units) + 1 == last.units
     return isinstance(link, GaussianLink)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..likelihoods.base import Fields
+from ..likelihoods.links.base import Fields
 from ..likelihoods.served import ServedLink
 from ..model.layout import OutputLayout
 from ..novelty.scores import Novelty, NoveltyFeatures, as_field, is_flat, share_of_prior
@@ -41,7 +41,7 @@ class Summary(Constants):
         self.takes_few_rows = last_layer is not None and few_rows.fits(link, last_layer)
 
     def layout_of(self, outputs: Tensor) -> OutputLayout:
-        return self.link.likelihood._layout(tuple(outputs.shape[1:]), None, self.class_dim)
+        return self.link.likelihood.layout(tuple(outputs.shape[1:]), None, self.class_dim)
 
     def forward(self, seen: Seen) -> Fields:
         outputs = seen.trace.tensor
@@ -67,7 +67,7 @@ class Summary(Constants):
         assert last is not None and seen.rows is not None
         one_row = is_flat(layout) and seen.rows.shape[0] == f.shape[0]
         score = last.head.has_score and one_row and layout.positions * layout.width == last.units
-        wanted = {"sizes": not score, "covariance": likelihood._is_softmax, "score": score}
+        wanted = {"sizes": not score, "covariance": likelihood.link.is_softmax, "score": score}
         moments: Moments = last(seen.rows, seen.trace, f, layout, likelihood, **wanted)
         if moments.score is not None:
             novelty = moments.score[:, 0, 0]

@@ -38,7 +38,7 @@ def write(path: FilePath, state: FitState, calibration: Calibration | None) -> N
     """In the oldest version that can hold the state, which the most releases can open."""
     spec, curvature, output = state.spec, state.curvature.saved(), state.output.saved()
     version = max(state.curvature.format_version, 2 if calibration or output else 1)
-    version = max(version, spec.likelihood._format_version)
+    version = max(version, spec.likelihood.format_version)
     updated, inputs = _updated(state), state.inputs.saved()
     version = max(version, 2 if updated.header or updated.tensors or inputs else 1)
     calibrated = calibration.saved() if calibration else Saved({}, {})
@@ -85,7 +85,7 @@ def read(
         _check_model(_fingerprint(header), model, path)
         state, saved = _build(header, tensors, model, given), Saved(header, tensors)
         call = ModelCall(model, output=output_for(header.get("output"), output))
-        state = replace(state, output=state.likelihood._reading(call).output)
+        state = replace(state, output=state.likelihood.labels.configure(call).output)
         require_same_output(header.get("output"), state.output, model, state.output_probe)
         if "views" in header:
             return state, cast(Calibration, ViewCalibrations.restore(saved, state))
@@ -195,11 +195,11 @@ def _build(
     subnet, device = _subnet(saved, model), next(model.parameters()).device
     if list(subnet.counts.values()) != list(header["subnet"].values()):
         raise KeyError("subnet")
-    likelihood = restore(header["likelihood"], given)._at_noise_factor(header["noise"])
+    likelihood = restore(header["likelihood"], given).at_noise_factor(header["noise"])
     curvature = STRUCTURES[header["structure"]](parts_of(subnet), float64_device(device))
     curvature.restore(saved, device)
     if (squares := tensors.get("residual_squares")) is not None:
-        curvature.restore_outputs(saved, likelihood._share_count(squares.shape), device)
+        curvature.restore_outputs(saved, likelihood.noise.group_count(squares.shape), device)
     return FitState(
         subnet=subnet,
         theta=subnet.split(model)[0].to(CPU),

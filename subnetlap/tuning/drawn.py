@@ -69,11 +69,11 @@ def by_validation(
 def warn_of_evidence(state: FitState) -> None:
     """The evidence is that of the linearised model, whose softmax a wide posterior flattens."""
     likelihood = state.likelihood
-    if state.output_probe is None or not likelihood._is_softmax:
-        heads = (view.likelihood for view in likelihood._views())
-        is_large = any(each._shifts_labels for each in (likelihood, *heads))
+    if state.output_probe is None or not likelihood.link.is_softmax:
+        heads = (view.likelihood for view in likelihood.views())
+        is_large = any(each.labels.are_shifted for each in (likelihood, *heads))
     else:
-        is_large = likelihood._is_estimated(
+        is_large = likelihood.link.needs_draws(
             state.spec.for_outputs(tuple(state.output_probe.shape))[1]
         )
     if is_large:
@@ -121,7 +121,7 @@ class _Classes(Tally):
 
 
 def _class_weights(piece: Piece, classes: int) -> Tensor:
-    weights = piece.likelihood._options().get("weight") or [1.0] * classes
+    weights = piece.likelihood.options().get("weight") or [1.0] * classes
     return torch.tensor(weights, dtype=torch.float64, device=CPU)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
-from ..likelihoods.heads import Heads
+from ..likelihoods.heads import HeadsLikelihood
 from ..posterior.state import FitState
 from ..support.devices import CPU
 from ..support.reservoir import Reservoir
@@ -32,12 +32,12 @@ _MOST_TARGETS = 2**18
 
 
 def has_noisy_heads(state: FitState) -> bool:
-    return bool(state.likelihood._shares_shape)
+    return bool(state.likelihood.noise.group_shape)
 
 
 def with_head_noise(state: FitState, factors: Tensor) -> FitState:
     """As if fitted with each head's noise times its one of `factors` (heads,)."""
-    heads, sums = cast(Heads, state.likelihood), state.residual_squares
+    heads, sums = cast(HeadsLikelihood, state.likelihood), state.residual_squares
     if torch.allclose(factors, torch.ones_like(factors), rtol=1e-12, atol=0):
         return state
     if sums is None:
@@ -45,7 +45,7 @@ def with_head_noise(state: FitState, factors: Tensor) -> FitState:
     (squares, counts), gains = sums.T, factors**-2
     change = float(counts @ factors.log() + squares @ (gains - 1) / 2)
     return replace(
-        state.with_likelihood(heads._with_noise_times(factors.tolist())),
+        state.with_likelihood(heads.with_noise(heads.noise.times(factors.tolist()))),
         curvature=state.curvature.reweighted(gains),
         totals=replace(state.totals, log_likelihood=state.totals.log_likelihood - change),
         residual_squares=torch.stack([squares * gains, counts], dim=1),
@@ -81,7 +81,10 @@ def best_factor(view: FitState, session: Session, groups: Iterable[Batch], plain
                 view.covariance.diagonal_blocks(rows, 1).view(len(f), -1) for rows in chunk.pieces()
             ]
             shares = torch.cat(pieces, dim=1) / y[..., 1].square()
-            columns = {"squares": view.likelihood._squares(f, y), "shares": shares * (not plain)}
+            columns = {
+                "squares": view.likelihood.noise.squares(f, y),
+                "shares": shares * (not plain),
+            }
             sample.add({name: values.flatten().to(CPU) for name, values in columns.items()})
             del chunk
     squares, shares = (sample.sample()[name] for name in ("squares", "shares"))

@@ -10,7 +10,7 @@ from ..data.batches import Batch
 from ..jacobians.chunk import Chunk
 from ..jacobians.differentiator import Session
 from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links import Quadrature
+from ..likelihoods.links.quadrature import Quadrature
 from ..posterior.state import FitState
 from ..support.devices import CPU, send
 from .validation import folding, output_chunks
@@ -29,7 +29,7 @@ class NllTable:
     ) -> None:
         self.state, self.session, self.tune_noise = state, session, tune_noise
         self.link = Quadrature(session.dtype, may_wait=False)
-        per_decade = 6 if state.likelihood._has_noise else 3
+        per_decade = 6 if state.likelihood.noise.is_free else 3
         # The noise's steps follow the levels', so narrow bounds must not make those small.
         low, high = levels[0], max(levels[1], levels[0] + DECADE)
         self.levels = np.linspace(low, high, round(per_decade * (high - low) / DECADE) + 1)
@@ -52,7 +52,7 @@ class NllTable:
     def read(self, group: Batch) -> None:
         likelihood, layout = folding(self.state, self.session, group)
         self.targets += len(group) * layout.positions
-        if likelihood._has_noise:
+        if likelihood.noise.is_free:
             row_bytes = 8 * (_COPIES * len(self.ridges) + 6 * len(self.levels))
             for chunk, f, y in output_chunks(self.state, self.session, group, 1, row_bytes):
                 self._add_noises(likelihood, chunk, f, y)
@@ -84,20 +84,20 @@ class NllTable:
         swept = torch.cat([piece.unflatten(1, (len(f), -1)) for piece in pieces], dim=2)
         del pieces
         swept /= covariance.scale
-        return likelihood._log_predictives(f, swept, y, self.link).detach().sum(dim=1)
+        return likelihood.link.log_predictive(f, swept, y, self.link).detach().sum(dim=1)
 
     def _add_noises(self, likelihood: FoldedLikelihood, chunk: Chunk, f: Tensor, y: Tensor) -> None:
         """Real outputs are scored one by one, so a piece of them at a time will do."""
-        self.squares, start = self.squares + likelihood._fit_terms(f, y)[1], 0
+        self.squares, start = self.squares + likelihood.evidence_terms(f, y)[1], 0
         for rows in chunk.pieces():
             swept = self.state.covariance.sweep(rows, f.shape[2], self.ridges)
             swept, columns = swept.unflatten(1, (len(f), -1)), []
             some = slice(start, start := start + swept.shape[2])
             for index, noise in enumerate(np.exp(self.noises).tolist()):
                 own = swept[index * self._stride :][: len(self.levels)] / self.state.scale_at(noise)
-                noisy = likelihood._at_noise_factor(noise)
+                noisy = likelihood.at_noise_factor(noise)
                 columns.append(
-                    noisy._log_predictives(f[:, some], own, y[:, some], self.link).sum(1)
+                    noisy.link.log_predictive(f[:, some], own, y[:, some], self.link).sum(1)
                 )
             self.nll = self.nll - torch.stack(columns, dim=1)
 

@@ -15,7 +15,7 @@ from ..jacobians.chunk import Chunk
 from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
 from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links import Quadrature, default_points
+from ..likelihoods.links.quadrature import Quadrature, default_points
 from ..model.layout import OutputLayout
 from ..posterior.curvature import labelled_chunks, outputs_by_position
 from ..posterior.state import FitState
@@ -46,12 +46,12 @@ def output_chunks(
 
     def choose_directions(f: Tensor, y: Tensor, place: slice) -> Directions:
         units = Directions.identity(f, layout)
-        if not likelihood._is_softmax:
+        if not likelihood.link.is_softmax:
             return units
         # A shift common to all logits changes nothing, and would drown the rest in float32.
         return Directions((units.vectors[0, 0] - 1 / layout.width).expand_as(units.vectors), layout)
 
-    targets = likelihood._targets(group, layout)
+    targets = likelihood.labels.fold(group, layout)
     return labelled_chunks(session, group, targets, layout, request, choose_directions)
 
 
@@ -71,7 +71,7 @@ def scores(
         layout = folding(states[0], session, batch)[1]
         likelihoods = [folding(state, session, batch)[0] for state in states]
         targets = [
-            send(e._targets(batch, layout), states[0].covariance.device) for e in likelihoods
+            send(e.labels.fold(batch, layout), states[0].covariance.device) for e in likelihoods
         ]
         for chunk, f, _ in output_chunks(states[0], session, batch, 2 * len(states)):
             pieces = [
@@ -80,7 +80,7 @@ def scores(
             ]
             covariances = torch.cat([each.unflatten(1, (len(f), -1)) for each in pieces], dim=2)
             terms = [
-                likelihood._log_predictive(f, covariance, y[chunk.place], link).detach()
+                likelihood.link.log_predictive(f, covariance, y[chunk.place], link).detach()
                 for likelihood, covariance, y in zip(likelihoods, covariances, targets, strict=True)
             ]
             nlls.append(-torch.stack(terms))
@@ -137,7 +137,7 @@ class RecordedNll:
         """Of each output's residuals, in units of its noise, on the CPU."""
         sums = self.blocks[0].f.new_zeros(outputs)
         for block in self.blocks:
-            squares = block.likelihood._squares(block.f, block.y)
+            squares = block.likelihood.noise.squares(block.f, block.y)
             sums.index_add_(0, block.outputs, block.weights @ squares)
         return sums.to(CPU) * outputs / (self.targets * self.state.noise**2)
 
@@ -149,8 +149,8 @@ class RecordedNll:
         total = log_factors.new_zeros(())
         for block in self.blocks:
             covariances = self.response.covariances(solved, block.records, block.outputs)
-            y = block.likelihood._with_more_noise(block.y, noises[block.outputs])
-            terms = block.likelihood._log_predictive(block.f, covariances, y, self.link)
+            y = block.likelihood.noise.scaled_targets(block.y, noises[block.outputs])
+            terms = block.likelihood.link.log_predictive(block.f, covariances, y, self.link)
             nll = -(terms @ block.weights) / self.targets
             if noises.requires_grad:
                 nll.backward(inputs=[leaf for leaf in leaves if leaf.requires_grad])

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Self
 
-from ...likelihoods.adjustment import Adjustment
+from ...likelihoods.links.adjustment import Adjustment
 from ...novelty.scores import Novelty
 from ...posterior.state import FitState
 from ...subnet import parts_of

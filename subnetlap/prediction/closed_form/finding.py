@@ -54,7 +54,7 @@ def last_layer_of(
         return "the subnet spans several layers"
     spec, layout = state.spec.for_outputs(tuple(outputs.shape[1:]))
     if trace.normalised is not None and not (
-        spec.likelihood._is_softmax and trace.normalised == layout.axis
+        spec.likelihood.link.is_softmax and trace.normalised == layout.axis
     ):
         return f"{parts[0].name} is not in a last layer: log_softmax comes after it"
     in_order = classes_are_in_order(trace, layout, layer.form.outputs)

@@ -32,7 +32,7 @@ class Moments(NamedTuple):
 
     def spreads(self, likelihood: FoldedLikelihood, priors: slice = slice(None)) -> Tensor:
         """No calibrated link reads the entries off the diagonal, which are left at zero."""
-        if likelihood._is_softmax or self.variances.shape[3] == 1:
+        if likelihood.link.is_softmax or self.variances.shape[3] == 1:
             assert self.sizes is not None
             return self.sizes[priors]
         return self.variances[priors].diag_embed()
@@ -59,7 +59,7 @@ class LastLayerReader(Constants):
         features = features_of(rows)
         places, slopes = _folded(trace, layout, features.device)
         if trace.normalised is not None and not (
-            likelihood._is_softmax and trace.normalised == layout.axis
+            likelihood.link.is_softmax and trace.normalised == layout.axis
         ):
             raise UnsupportedModelError("a log-softmax comes after it, and not over its classes")
         if self.head.needs_plain_logits and not (
@@ -69,8 +69,8 @@ class LastLayerReader(Constants):
                 "Other steps follow the last layer for this input than for the module's example. "
                 "Pass an input like this one as to_module(example=), or use predict."
             )
-        if likelihood._is_softmax:
-            probed = likelihood._probe_count(layout.width) + 1 if sizes else 0
+        if likelihood.link.is_softmax:
+            probed = likelihood.link.contrast_count(layout.width) + 1 if sizes else 0
             wanted = probed, covariance, trace.normalised is not None
             variances, traces, matrices, sums = self._of_classes(
                 features, places, slopes, f, *wanted

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...data.batches import Batch
 from ...jacobians.differentiator import Session
-from ...likelihoods.base import Fields
+from ...likelihoods.links.base import Fields
 from ...likelihoods.next_token import is_followed
 from ...posterior.state import FitState
 from ...support.memory import require_memory
@@ -23,7 +23,7 @@ def collecting(
 ) -> tuple[Iterator[Batch], Collector]:
     """The groups to read, and the collector for their fields."""
     arguments = session.dtype, session.sandbox.device, covariance
-    if not state.likelihood._shifts_labels:
+    if not state.likelihood.labels.are_shifted:
         return groups, Collector(*arguments)
     collector = SequenceCollector(*arguments)
     return collector.watching(state, session, groups), collector
@@ -39,8 +39,7 @@ class SequenceCollector(Collector):
     ) -> Iterator[Batch]:
         for group in groups:
             layout = state.spec.for_outputs(session.output_shape(group))[1]
-            mask = session.owner.call.tensor_named(group, "attention_mask")
-            self.add({FOLLOWED: is_followed(group, mask, layout.positions)})
+            self.add({FOLLOWED: is_followed(group, layout.positions)})
             yield group
 
     def add(self, fields: Fields) -> None:

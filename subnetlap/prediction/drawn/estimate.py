@@ -13,8 +13,8 @@ from ...errors import SubnetlapError
 from ...jacobians.differentiator import Session
 from ...jacobians.directions import Directions
 from ...jacobians.planning.sizes import RowRequest
-from ...likelihoods.base import Fields
-from ...likelihoods.links import entropy_of
+from ...likelihoods.links.base import Fields
+from ...likelihoods.links.softmax import entropy_of
 from ...model.layout import OutputLayout
 from ...novelty.scores import NoveltyFeatures, as_field, share_of_prior
 from ...posterior.state import FitState
@@ -42,7 +42,7 @@ class Spreads(Tally):
     """The changes of the likeliest classes, along each set of draws."""
 
     def __init__(self, piece: Piece, f: Tensor, top_k: int = 0) -> None:
-        self._probed = piece.likelihood._probe_count(f.shape[2]) + 1
+        self._probed = piece.likelihood.link.contrast_count(f.shape[2]) + 1
         super().__init__(piece, f, f.topk(max(self._probed, top_k), dim=2).indices)
         self._changes: dict[Draws, list[Tensor]] = {}
 
@@ -60,7 +60,7 @@ class Spreads(Tally):
     def spread(self, draws: Draws) -> Tensor:
         """(examples, positions, 1, 1), as the likelihood defines it, from the first few draws."""
         changes = self.changes(draws)[:SPREAD_DRAWS, ..., : self._probed]
-        probes = self.piece.likelihood._probes(changes[0, :1, :1])
+        probes = self.piece.likelihood.link.contrasts(changes[0, :1, :1])
         assert probes is not None
         return (changes @ probes[0, 0].T).square().sum(dim=3).mean(dim=0)[..., None, None]
 
@@ -192,7 +192,7 @@ class Estimator:
         assert self.top_k is not None
         k, (batch, layout) = self.top_k, (sums.piece.batch, sums.piece.layout)
         work = k * layout.positions**2 * weight_count(self.session)
-        if sums.piece.likelihood._shifts_labels and work > _CHEAP_WORK:
+        if sums.piece.likelihood.labels.are_shifted and work > _CHEAP_WORK:
             changes = sums.changes(sums.main)[..., :k]
             return torch.einsum("nbpi,nbpj->bpij", changes, changes) / len(changes)
         covariance, blocks = self.state.covariance, []

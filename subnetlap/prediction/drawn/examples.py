@@ -29,7 +29,9 @@ class Examples:
         kept, seen, rng, most = cls([]), 0, generator(0), _MOST_EXAMPLES
         for group in groups:
             spec, layout = state.spec.for_outputs(session.output_shape(group), group.targets)
-            counted = spec.likelihood._has_target(spec.likelihood._targets(group, layout), layout)
+            counted = spec.likelihood.labels.counted(
+                spec.likelihood.labels.fold(group, layout), layout
+            )
             facts = np.empty(len(group), _FACTS)
             facts["key"], facts["targets"] = rng.random(len(group)), counted.sum(1).to(CPU).numpy()
             facts["is_held_back"], seen = held_back(seen, len(group)).numpy(), seen + len(group)

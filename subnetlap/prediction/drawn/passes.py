@@ -76,10 +76,10 @@ def look_ahead(
 ) -> tuple[bool, Iterator[Batch]]:
     """Whether these outputs are too many for exact variances, and all the groups."""
     groups = iter(groups)
-    if not state.likelihood._is_softmax or (first := next(groups, None)) is None:
+    if not state.likelihood.link.is_softmax or (first := next(groups, None)) is None:
         return False, groups
     spec, layout = state.spec.for_outputs(session.output_shape(first), first.targets)
-    return spec.likelihood._is_estimated(layout), chain([first], groups)
+    return spec.likelihood.link.needs_draws(layout), chain([first], groups)
 
 
 class Passes:
@@ -113,7 +113,7 @@ class Passes:
     def _pieces(self, group: Batch) -> Iterator[tuple[Piece, Tensor]]:
         session, start = self.session, 0
         spec, layout = self.state.spec.for_outputs(session.output_shape(group), group.targets)
-        y = None if group.targets is None else spec.likelihood._targets(group, layout)
+        y = None if group.targets is None else spec.likelihood.labels.fold(group, layout)
         if y is not None and y.is_floating_point():
             raise SubnetlapError(
                 f"With {layout.width:,} classes at each position, the targets must be class "

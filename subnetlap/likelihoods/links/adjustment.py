@@ -9,14 +9,14 @@ _MOST_WIDENING = 100.0
 
 @dataclass(frozen=True)
 class Adjustment:
-    """Novelty is measured in standard deviations of the calibration data's."""
+    """The calibrated link's three numbers. Novelty counts the calibration data's deviations."""
 
     scale: float  # of the logits, or of the noise's deviation
     onset: float = 0.0  # the novelty around which a prediction is widened
     strength: float = 0.0  # of that widening
 
     def alarm(self, novelty: Tensor) -> Tensor:
-        """It levels off, since logits that are divided further say no less than nothing."""
+        """How far to flatten class probabilities. It levels off, as uniform ones stay so."""
         return self.strength * (2 * (novelty - self.onset)).sigmoid()
 
     def widening(self, novelty: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ class Adjustment:
         return (1 + self.strength * (novelty - self.onset).relu()).clamp(max=_MOST_WIDENING)
 
     def widened(self, variances: Tensor, noises: Tensor, novelty: Tensor) -> Tensor:
-        """The epistemic variance, after that."""
+        """The epistemic variance that widens a real target's whole deviation by `widening`."""
         return variances + (self.widening(novelty).square() - 1) * (variances + noises)
 
 

@@ -1,0 +1,200 @@
+"""The links of the likelihoods whose targets are classes."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from scipy.linalg import helmert
+from torch import Tensor
+
+from ...errors import SubnetlapError
+from ...model.layout import OutputLayout
+from ...support.devices import send
+from .adjustment import FOR_CLASSES, Adjustment
+from .base import Fields, Link
+from .quadrature import Quadrature, logit_root
+from .softmax import average_softmax, bridge, entropy_of, probit
+
+OUTLINE_FLOOR = 0.01  # of the logits' variance, as a feature for novelty
+MOST_HEAT = 1e3  # above it, rounding could tie the likeliest class with another
+MOST_UNIFORM = 0.9
+MASKED_GAP = 1e8  # a logit this far below the largest was masked, and its class stays impossible
+_CONTRASTED_CLASSES = 10
+
+
+class ClassLink(Link, ABC):
+    """For outputs that stand for the logits of a softmax over C classes, along their last axis."""
+
+    allowance = FOR_CLASSES
+
+    @abstractmethod
+    def _as_logits(self, values: Tensor) -> Tensor:
+        """Outputs, or their variances, (..., width) -> (..., C)."""
+
+    @abstractmethod
+    def _as_outputs(self, log_probs: Tensor) -> Tensor:
+        """(..., C) -> outputs (..., width) that give these probabilities."""
+
+    @abstractmethod
+    def _logit_root(self, covariance: Tensor, quadrature: Quadrature) -> Tensor:
+        """(n, width, width) -> A (n, C, D), a root of the logits' covariance up to a shift."""
+
+    def predict(
+        self, f: Tensor, covariance: Tensor, layout: OutputLayout, quadrature: Quadrature
+    ) -> Fields:
+        log_probs, information = self._average(f, covariance, quadrature, entropy=True)
+        return _class_fields(log_probs, information, layout)
+
+    def draw_statistics(self, f: Tensor, changes: Tensor, mirror: bool) -> Fields:
+        outputs = f + changes
+        if mirror:  # a mirrored draw is free, and cancels the first-order error
+            outputs = torch.cat([outputs, f - changes])
+        log_probs = self._as_logits(outputs).log_softmax(dim=3)
+        return {"probs": log_probs.exp(), "entropy": entropy_of(log_probs)}
+
+    def from_moments(
+        self, f: Tensor, variances: Tensor, statistics: Fields, layout: OutputLayout
+    ) -> Fields:
+        log_probs = statistics["probs"].clamp(min=1e-300).log()
+        information = (entropy_of(log_probs) - statistics["entropy"]).clamp(min=0)
+        return _class_fields(log_probs, information, layout)
+
+    def without_variance(self, f: Tensor, layout: OutputLayout) -> Fields:
+        return {"logits": self._as_logits(f)}
+
+    def log_predictive(
+        self, f: Tensor, covariance: Tensor, y: Tensor, quadrature: Quadrature
+    ) -> Tensor:
+        result_shape = covariance.shape[:-3]
+        if covariance.ndim == 5:
+            f = torch.cat([f] * len(covariance))
+            y = torch.cat([y] * len(covariance))
+        log_probs, _ = self._average(f, covariance, quadrature, entropy=False)
+        return self.log_prob(self._as_outputs(log_probs.double()), y).view(result_shape)
+
+    def calibrated(
+        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, layout: OutputLayout
+    ) -> Fields:
+        log_probs = self.tempered(f, spread, novelty, by)
+        certain = (by.scale * self._as_logits(f)).log_softmax(dim=2)
+        information = (entropy_of(log_probs) - entropy_of(certain)).clamp(min=0)
+        return _class_fields(log_probs, information, layout)
+
+    def calibrated_log_prob(
+        self,
+        f: Tensor,
+        spread: Tensor,
+        novelty: Tensor,
+        by: Adjustment,
+        y: Tensor,
+        quadrature: Quadrature,
+    ) -> Tensor:
+        return self.log_prob(self._as_outputs(self.tempered(f, spread, novelty, by)), y).sum()
+
+    def tempered(self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment) -> Tensor:
+        """The calibrated log-probabilities (batch, positions, C), in the network's own order."""
+        logits = self._as_logits(f)
+        alarm = by.alarm(novelty)
+        heat = (1 + math.pi / 8 * by.scale**2 * spread[..., 0].clamp(min=0)).sqrt() * (1 + alarm)
+        log_probs = self._log_softmax(logits * (by.scale / heat.clamp(max=MOST_HEAT)))
+        if not by.strength:
+            return log_probs
+        # No temperature bounds the loss of a logit that is far off. A uniform share does.
+        uniform = (alarm / 4).clamp(1e-300, MOST_UNIFORM)
+        possible = logits > logits.amax(dim=2, keepdim=True) - MASKED_GAP
+        shares = (uniform / self._count(possible).clamp(min=1)).log()
+        return (log_probs + (-uniform).log1p()).logaddexp(shares.where(possible, -1e30))
+
+    def smoothed_labels(self, f: Tensor, y: Tensor, scale: float, share: float) -> Tensor:
+        if not y.is_floating_point():
+            y = (y.unsqueeze(2) == torch.arange(f.shape[2], device=y.device)).to(f.dtype)
+        predicted = (scale * self._as_logits(f)).softmax(dim=2)
+        return y.lerp(predicted * y.sum(dim=2, keepdim=True), share)
+
+    def output_features(self, f: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._as_logits(f)
+        log_deviation = (logits.var(dim=2, keepdim=True) + OUTLINE_FLOOR).log() / 2
+        return logits.argmax(dim=2), log_deviation
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        """This and `_count` differ where a logit stands for several classes."""
+        return logits.log_softmax(dim=2)
+
+    def _count(self, among: Tensor) -> Tensor:
+        return among.sum(dim=2, keepdim=True)
+
+    def _average(
+        self, f: Tensor, covariance: Tensor, quadrature: Quadrature, entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probabilities (batch, positions, C) and mutual information (batch, positions)."""
+        logits = self._as_logits(f.flatten(0, 1))
+        covariance = covariance.flatten(0, -3)
+        root = self._logit_root(covariance, quadrature)
+        points = quadrature.points(root.shape[2], f.device)
+        log_probs, expected_entropy = average_softmax(logits, root, points, entropy)
+        information = (entropy_of(log_probs) - expected_entropy).clamp(min=0)
+        if quadrature.name == "probit":
+            log_probs = probit(logits, self._as_logits(covariance.diagonal(dim1=1, dim2=2)))
+        elif quadrature.name == "bridge":
+            log_probs = bridge(logits, covariance)
+        return log_probs.unflatten(0, f.shape[:2]), information.unflatten(0, f.shape[:2])
+
+
+@dataclass(frozen=True, eq=False)
+class SoftmaxLink(ClassLink):
+    """For outputs that are the logits themselves."""
+
+    is_softmax = True
+
+    # At each of several positions. One covariance of more classes takes over 134 MB.
+    most_exact_classes: int = 4096
+
+    def needs_draws(self, layout: OutputLayout) -> bool:
+        return len(layout.shape) == 2 and layout.width > self.most_exact_classes
+
+    def contrast_count(self, width: int) -> int:
+        return min(width, _CONTRASTED_CLASSES) - 1
+
+    def contrasts(self, f: Tensor) -> Tensor:
+        """Their variances add up to the mean variance of a gap between two likely classes."""
+        count = self.contrast_count(f.shape[2]) + 1
+        contrasts = send(torch.from_numpy(helmert(count) * math.sqrt(2 / (count - 1))), f.device)
+        contrasts = contrasts.expand(*f.shape[:2], -1, -1)
+        if count == f.shape[2]:
+            return contrasts
+        classes = f.topk(count, dim=2).indices.unsqueeze(2).expand_as(contrasts)
+        return f.new_zeros(*classes.shape[:3], f.shape[2]).scatter_(3, classes, contrasts)
+
+    def _as_logits(self, values: Tensor) -> Tensor:
+        return values
+
+    def _as_outputs(self, log_probs: Tensor) -> Tensor:
+        return log_probs
+
+    def _logit_root(self, covariance: Tensor, quadrature: Quadrature) -> Tensor:
+        return logit_root(covariance, quadrature.may_wait)
+
+
+class SigmoidLink(ClassLink):
+    """For one output at each position, which is the logit of yes against no."""
+
+    def _as_logits(self, values: Tensor) -> Tensor:
+        return torch.cat([values, torch.zeros_like(values)], dim=-1)
+
+    def _as_outputs(self, log_probs: Tensor) -> Tensor:
+        return log_probs[..., :1] - log_probs[..., 1:]
+
+    def _logit_root(self, covariance: Tensor, quadrature: Quadrature) -> Tensor:
+        if quadrature.name == "bridge":
+            raise SubnetlapError('link="bridge" needs a softmax; use the default link.')
+        return self._as_logits(covariance[:, 0].clamp(min=1e-300).sqrt()).unsqueeze(2)
+
+
+def _class_fields(log_probs: Tensor, information: Tensor, layout: OutputLayout) -> Fields:
+    shape = (log_probs.shape[0], *layout.position_shape)
+    return {
+        "probs": layout.unfold(log_probs[..., : layout.width].exp()),
+        "entropy": entropy_of(log_probs).reshape(shape),
+        "mutual_information": information.reshape(shape),
+    }

@@ -1,0 +1,205 @@
+"""The one walk from examples to rows: the model, linearised in the subnet's weights."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Batch, first_bad_row
+from ..errors import SubnetlapError
+from ..jacobians.chunk import Chunk
+from ..jacobians.differentiator import Session
+from ..jacobians.directions import Directions
+from ..jacobians.planning.sizes import RowRequest
+from ..jacobians.products import combinations
+from ..jacobians.rows import Rows
+from ..likelihoods.base import FoldedLikelihood
+from ..model.layout import OutputLayout
+from ..support.devices import float64_device, send, to_float64
+from ..support.memory import require_memory
+from .curvature import CurvatureSpec
+
+
+class Outputs(NamedTuple):
+    """What the forward pass of a chunk gave, from which its directions are chosen."""
+
+    f: Tensor  # folded, in float64
+    y: Tensor | None  # the folded targets, if there are any
+    place: slice  # of the chunk's examples in their group
+
+    @property
+    def targets(self) -> Tensor:
+        """`y`, where it is known to exist."""
+        assert self.y is not None
+        return self.y
+
+
+DirectionChooser = Callable[[Outputs], Directions]
+
+
+@dataclass(frozen=True, eq=False)
+class Linearisation:
+    """A group of examples, with the likelihood and the layout that fit their outputs."""
+
+    session: Session
+    batch: Batch
+    spec: CurvatureSpec  # which keeps to this layout's class axis
+    layout: OutputLayout
+
+    @property
+    def likelihood(self) -> FoldedLikelihood:
+        """The spec's likelihood, for this layout."""
+        return self.spec.likelihood
+
+    @cached_property
+    def y(self) -> Tensor:
+        """The batch's targets, checked and folded, where the batch has them."""
+        return self.likelihood.labels.fold(self.batch, self.layout)
+
+    def chunks(self, request: RowRequest, directions: DirectionChooser) -> Iterator["LinearChunk"]:
+        """The examples in order, a few at a time, with their rows along these `directions`.
+
+        The outputs of examples with targets must be finite. A loop should `del` its chunk at the
+        end of each step, so that two chunks' rows are never held at once.
+        """
+        y = None
+        if self.batch.targets is not None:
+            y = send(self.y, float64_device(self.session.device))
+
+        def choose(outputs: Tensor, place: slice) -> Directions:
+            if y is not None:
+                require_finite(outputs, self.batch, place.start)
+            f = self.layout.fold(to_float64(outputs))
+            return directions(Outputs(f, None if y is None else y[place], place))
+
+        for chunk in self.session.chunks(self.batch, request, choose):
+            yield LinearChunk(self, chunk, y)
+            del chunk
+
+    def gradient_chunks(self, scale: float = 1.0) -> Iterator["LinearChunk"]:
+        """Chunks with one row for each example: the gradient of its NLL, times `scale`."""
+        spec = replace(self.spec, kind="ef")
+
+        def gradients(outputs: Outputs) -> Directions:
+            directions = spec.directions(outputs.f, outputs.targets, self.layout, 0)
+            return replace(directions, vectors=scale * directions.vectors)
+
+        return self.chunks(spec.request(self.layout), gradients)
+
+    def covariance_request(
+        self, row_bytes: int, *, cure: str, copies: int = 1, block: OutputLayout | None = None
+    ) -> RowRequest:
+        """What it takes to hold `copies` of the covariance at each position, or else a refusal.
+
+        `row_bytes` is the working memory for each row, and `cure` ends the refusal. `block` has
+        the positions and the number of directions at each, if they are not the outputs' own.
+        """
+        block = block or self.layout
+        outputs = max(block.width, self.layout.width)
+        needed = 8 * block.positions * block.width * ((5 + copies) * block.width + 2 * outputs)
+        what = f"The covariance of {block.width:,} classes at {block.positions:,} positions"
+        require_memory(needed, float64_device(self.session.device), what, cure)
+        count = block.positions * block.width
+        return RowRequest(count, block.width, row_bytes, needed, keeps_sides=True)
+
+    def each_output(self, outputs: Outputs) -> Directions:
+        """One direction for each output, so that the rows are the Jacobian."""
+        return Directions.identity(outputs.f, self.layout)
+
+    def centred_outputs(self, outputs: Outputs) -> Directions:
+        """`each_output`, less any shift that the link ignores. It would drown the rest."""
+        units = self.each_output(outputs)
+        if not self.likelihood.link.is_softmax:
+            return units
+        centred = units.vectors[0, 0] - 1 / self.layout.width
+        return Directions(centred.expand_as(units.vectors), self.layout)
+
+
+@dataclass(frozen=True, eq=False)
+class LinearChunk:
+    """Examples that went through the model at once, with their rows R = VᵀJ."""
+
+    group: Linearisation
+    _chunk: Chunk
+    _group_y: Tensor | None
+
+    @property
+    def place(self) -> slice:
+        """Where the examples are in their group."""
+        return self._chunk.place
+
+    @property
+    def batch(self) -> Batch:
+        """The examples."""
+        return self.group.batch[self.place]
+
+    @property
+    def outputs(self) -> Tensor:
+        """As the model gives them, at the posterior's mean."""
+        return self._chunk.outputs
+
+    @cached_property
+    def f(self) -> Tensor:
+        """The outputs, folded and in float64."""
+        return self.group.layout.fold(to_float64(self.outputs))
+
+    @property
+    def y(self) -> Tensor:
+        """The folded targets, where the examples have them."""
+        assert self._group_y is not None
+        return self._group_y[self.place]
+
+    @property
+    def directions(self) -> Directions:
+        """The directions V."""
+        return self._chunk.directions
+
+    @property
+    def first_rows(self) -> Rows:
+        """The first of `pieces`, which is all of them if there is one direction."""
+        return self._chunk.first
+
+    def pieces(self) -> Iterator[Rows]:
+        """The rows for consecutive ranges of directions; nearly always just one."""
+        return self._chunk.pieces()
+
+    def blocks(self, read: Callable[[Rows], Tensor], axis: int = -3) -> Tensor:
+        """Apply `read` to each piece, and join the results, whose `axis` runs over blocks of rows.
+
+        That axis becomes two, (examples, blocks). So with a covariance's `diagonal_blocks`, the
+        result is (examples, positions, width, width).
+        """
+        results = [read(rows) for rows in self.pieces()]
+        axis %= results[0].ndim
+        by_example = [result.unflatten(axis, (len(self.outputs), -1)) for result in results]
+        return torch.cat(by_example, dim=axis + 1)
+
+    def jvp(self, offsets: Tensor) -> Tensor:
+        """J · offsets, folded and in float64: (n, S) -> (n, examples, positions, width)."""
+        changes = to_float64(self.group.session.jvp(self.batch, offsets))
+        return self.group.layout.fold(changes.flatten(0, 1)).unflatten(0, changes.shape[:2])
+
+    def vjp(self) -> Tensor:
+        """JᵀV summed over all examples and directions, (S,) in float64."""
+        ones = self.f.new_ones(1, 1)
+        sums = [combinations(ones.expand(1, len(rows)), rows)[0] for rows in self.pieces()]
+        return torch.stack(sums).sum(dim=0)
+
+
+def linearise(session: Session, spec: CurvatureSpec, batch: Batch) -> Linearisation:
+    """Look at the outputs of a group of examples, whose rows can then be had in chunks."""
+    spec, layout = spec.for_outputs(session.output_shape(batch), batch.targets)
+    return Linearisation(session, batch, spec, layout)
+
+
+def require_finite(outputs: Tensor, batch: Batch, start: int = 0) -> None:
+    """Refuse outputs that hold NaN or infinity. They are those of the batch from row `start`."""
+    row = first_bad_row(outputs.isfinite())
+    if row is not None:
+        raise SubnetlapError(
+            f"The model's output for {batch.where(start + row)} (counting from 0) holds NaN or "
+            "infinity; drop that example, or mend the model."
+        )
