@@ -37,18 +37,22 @@ class SubnetlapWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the first line outside the package, which is the one a user can change."""
-    frame, level = currentframe(), 1
+    frame = currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, SubnetlapWarning, stacklevel=level)
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuse an argument that is not one of the named choices."""
     if not isinstance(value, str) or value not in choices:
         raise SubnetlapError(f"{name}={value!r} is unknown; choose from {list(choices)}.")
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return an argument as an int, or refuse it unless it is a whole number from `minimum` up."""
     whole = isinstance(value, numbers.Real) and math.isfinite(value) and value == int(float(value))
     if not (whole or isinstance(value, int)) or isinstance(value, bool) or value < minimum:
         raise SubnetlapError(f"{name} must be a whole number, at least {minimum}; got {value!r}.")
@@ -56,6 +60,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def check_positive(name: str, value: Any) -> float:
+    """Return an argument as a float, or refuse it unless it is positive and finite."""
     try:
         number = float(value)
     except (TypeError, ValueError, RuntimeError):

@@ -17,6 +17,8 @@ from .support.torch_internals import in_forward_mode
 
 __all__ = ["SpatialAvgGroupLinear", "repeated_dot"]
 
+_Context = Any  # torch's annotations lack most of what an `autograd.Function` is handed
+
 
 class SpatialAvgGroupLinear(nn.Module):
     """(batch, positions, groups, channels) -> (batch, positions, groups, out_features), repeated.
@@ -48,11 +50,10 @@ class SpatialAvgGroupLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.groups, self.channels = (
-            check_count("groups", groups),
-            check_count("channels", channels),
-        )
-        self.out_features, self.local = check_count("out_features", out_features), local
+        self.groups = check_count("groups", groups)
+        self.channels = check_count("channels", channels)
+        self.out_features = check_count("out_features", out_features)
+        self.local = local
         shape = (self.out_features, self.groups * self.channels)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
@@ -98,7 +99,7 @@ class SpatialAvgGroupLinear(nn.Module):
 
 @register_rule(SpatialAvgGroupLinear)
 def _rule(
-    layer: nn.Module, name: str, inputs: tuple[Any, ...], cotangent: Tensor, indices: Tensor
+    layer: nn.Module, name: str, inputs: tuple[Tensor, ...], cotangent: Tensor, indices: Tensor
 ) -> Tensor:
     delta = cotangent.sum(dim=(1, 2))
     if name == "bias":
@@ -133,21 +134,24 @@ def _pooled(x: Tensor) -> Tensor:
 def _once(x: Tensor) -> Tensor:
     """A view with length 1 along each of the axes 1 and 2 that only repeats."""
     for axis in (1, 2):
-        x = x.narrow(axis, 0, 1) if x.stride(axis) == 0 and x.shape[axis] > 1 else x
+        if x.stride(axis) == 0 and x.shape[axis] > 1:
+            x = x.narrow(axis, 0, 1)
     return x
 
 
-def _spread(y: Tensor, like: Tensor) -> Tensor:
+def _repeat(y: Tensor, like: Tensor) -> Tensor:
     repeated = y.expand(*like.shape[:3], -1)
     # In forward mode each repeat needs room for a tangent of its own.
     return repeated.contiguous() if in_forward_mode() else repeated
 
 
 class _Function(torch.autograd.Function):
+    """A function that torch.func can transform, and that by default saves nothing."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: _Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         pass
 
 
@@ -156,6 +160,8 @@ class _Function(torch.autograd.Function):
 
 
 class _LocalInput(_Function):
+    """Passes on the input of a local layer, and marks it in the graph for the guards."""
+
     surrogate_reason = (
         "A selected weight (or an input to differentiate) lies upstream of a SpatialAvgGroupLinear "
         "with local=True, whose local-learning surrogate is not the true derivative; set the "
@@ -167,15 +173,17 @@ class _LocalInput(_Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
+    def backward(ctx: _Context, *cotangents: Tensor) -> Tensor:
         return cotangents[0]
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+    def jvp(ctx: _Context, *tangents: Tensor) -> Tensor:
         return tangents[0].view_as(tangents[0])
 
 
 class _Constant(_Function):
+    """Passes on a matrix with no derivative, and marks it in the graph for the guards."""
+
     surrogate_reason = (
         "A selected weight (or an input to differentiate) feeds the matrix of a repeated_dot with "
         "local=True, which treats that matrix as a constant, so this is not the true derivative; "
@@ -187,11 +195,11 @@ class _Constant(_Function):
         return matrix.clone()
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
+    def backward(ctx: _Context, *cotangents: Tensor) -> Tensor:
         return torch.zeros_like(cotangents[0])
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+    def jvp(ctx: _Context, *tangents: Tensor) -> Tensor:
         return torch.zeros_like(tangents[0])
 
 
@@ -200,44 +208,46 @@ class _LocalRepeat(_Function):
 
     @staticmethod
     def forward(y: Tensor, x: Tensor, slopes: Tensor) -> Tensor:
-        return _spread(y[:, None, None].clone(), x)
+        return _repeat(y[:, None, None].clone(), x)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: _Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.save_for_backward(inputs[2])
         ctx.save_for_forward(inputs[2])
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (cotangent,), (slopes,) = cotangents, ctx.saved_tensors
+    def backward(ctx: _Context, *cotangents: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (cotangent,) = cotangents
+        (slopes,) = ctx.saved_tensors
         local = None
         if ctx.needs_input_grad[1]:
-            local = (cotangent.transpose(1, 2) @ slopes.transpose(0, 1).to(cotangent)).transpose(
-                1, 2
-            )
+            by_group = cotangent.transpose(1, 2) @ slopes.transpose(0, 1).to(cotangent)
+            local = by_group.transpose(1, 2)
         return cotangent.sum(dim=(1, 2)), local, None
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        (dy, dx, _), (slopes,) = tangents, ctx.saved_tensors
+    def jvp(ctx: _Context, *tangents: Tensor) -> Tensor:
+        dy, dx, _ = tangents
+        (slopes,) = ctx.saved_tensors
         return dy[:, None, None] + (dx.transpose(1, 2) @ slopes.permute(1, 2, 0)).transpose(1, 2)
 
 
 class _RepeatedDot(_Function):
-    """Each repeat keeps its own derivative, which a local layer upstream depends on."""
+    """Multiplies once, but keeps each repeat's derivative, which a local layer upstream needs."""
 
     @staticmethod
     def forward(x: Tensor, matrix: Tensor) -> Tensor:
-        return _spread(_once(x) @ matrix, x)
+        return _repeat(_once(x) @ matrix, x)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: _Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs)
         ctx.save_for_forward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (cotangent,), (x, matrix) = cotangents, ctx.saved_tensors
+    def backward(ctx: _Context, *cotangents: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (cotangent,) = cotangents
+        x, matrix = ctx.saved_tensors
         in_x = in_matrix = None
         if ctx.needs_input_grad[0]:
             in_x = cotangent @ matrix.T.to(cotangent)
@@ -245,12 +255,11 @@ class _RepeatedDot(_Function):
             # A backward pass that is differentiated in turn needs every repeat of x as well.
             rows = x if torch.is_grad_enabled() else _once(x)
             summed = cotangent.sum_to_size(*rows.shape[:3], cotangent.shape[3])
-            in_matrix = rows.reshape(-1, len(matrix)).T.to(summed) @ summed.reshape(
-                -1, matrix.shape[1]
-            )
+            in_matrix = rows.reshape(-1, len(matrix)).T.to(summed) @ summed.flatten(0, 2)
         return in_x, in_matrix
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        (dx, dm), (x, matrix) = tangents, ctx.saved_tensors
-        return dx @ matrix + x @ dm
+    def jvp(ctx: _Context, *tangents: Tensor) -> Tensor:
+        dx, dmatrix = tangents
+        x, matrix = ctx.saved_tensors
+        return dx @ matrix + x @ dmatrix

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -31,6 +31,7 @@ class TensorPart:
 
     @property
     def size(self) -> int:
+        """How many entries the whole tensor has."""
         return math.prod(self.shape)
 
     @property
@@ -40,9 +41,11 @@ class TensorPart:
 
     @property
     def count(self) -> int:
+        """How many entries are selected."""
         return self.size if self.entries is None else len(self.entries)
 
     def flat_indices(self, device: torch.device = CPU) -> Tensor:
+        """The selected entries' ascending indices into the flattened tensor, (count,)."""
         if self.entries is None:
             return torch.arange(self.size, device=device)
         return self.entries.to(device)
@@ -50,23 +53,25 @@ class TensorPart:
     @cached_property
     def coordinates(self) -> list[Tensor]:
         """The entries' index on each axis of the tensor, (count,) each."""
-        flat, axes = self.flat_indices() if self.entries is None else self.entries, []
+        flat = self.flat_indices() if self.entries is None else self.entries
+        axes = []
         for size in reversed(self.shape):
             axes.append(flat % size)
             flat = flat // size
         return axes[::-1]
 
     def to(self, device: torch.device, rows_on: torch.device | None = None) -> "TensorPart":
-        """The columns index the rows' float64 sums, so they go where those are."""
+        """The part with its entries on `device`, and its columns where the rows are summed."""
         entries = None if self.entries is None else send(self.entries, device)
-        if isinstance(columns := self.columns, Tensor):
+        columns = self.columns
+        if isinstance(columns, Tensor):
             columns = send(columns, float64_device(rows_on or device))
         if entries is self.entries and columns is self.columns:
             return self
-        return TensorPart(self.position, self.name, self.shape, entries, columns)
+        return replace(self, entries=entries, columns=columns)
 
     def pick(self, flat: Tensor) -> Tensor:
-        """(..., size) -> (..., count)."""
+        """Take the selected entries of flattened tensors: (..., size) -> (..., count)."""
         return flat if self.entries is None else flat.index_select(-1, self.entries.to(flat.device))
 
     def put(self, tensor: Tensor, values: Tensor) -> Tensor:
@@ -93,6 +98,7 @@ class Subnet:
     def __init__(self, shapes: Shapes, parts: Sequence[TensorPart]) -> None:
         self._shapes = shapes
         self._parts = tuple(parts)
+        self._length = sum(part.count for part in parts)
 
     @classmethod
     def from_indices(cls, model: nn.Module, indices: Indices) -> "Subnet":
@@ -112,7 +118,8 @@ class Subnet:
         flat = _checked_indices(indices, starts[-1])
         order = None if bool(np.all(flat[1:] > flat[:-1])) else np.argsort(flat, kind="stable")
         ascending = flat if order is None else flat[order]
-        if len(repeats := ascending[1:][ascending[1:] == ascending[:-1]]):
+        repeats = ascending[1:][ascending[1:] == ascending[:-1]]
+        if len(repeats):
             raise SubnetlapError(
                 f"Index {repeats[0]} is repeated; give each of 0..{starts[-1] - 1} at most once."
             )
@@ -142,10 +149,6 @@ class Subnet:
 
     def __len__(self) -> int:
         return self._length
-
-    @cached_property
-    def _length(self) -> int:
-        return sum(part.count for part in self._parts)
 
     @property
     def indices(self) -> Tensor:
@@ -187,7 +190,7 @@ class Subnet:
         rest = {name: weight.detach() for name, weight in model.named_parameters()}
         parts = bind(self, model)._parts
         values = [part.pick(rest[part.name].reshape(-1)) for part in parts]
-        return assemble(parts, [each.to(values[0].device) for each in values]), rest
+        return assemble(parts, [value.to(values[0].device) for value in values]), rest
 
     def combine(self, theta: Tensor, rest: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The parameters for `torch.func.functional_call`, differentiable in θ (S,).
@@ -204,7 +207,8 @@ class Subnet:
         """
         if theta.shape != (len(self),):
             raise SubnetlapError(f"theta must have shape ({len(self)},), not {tuple(theta.shape)}.")
-        names, combined = list(rest), dict(rest)
+        names = list(rest)
+        combined = dict(rest)
         for part in self._parts:
             name = part.name if part.name in rest else names[part.position]
             combined[name] = part.put(rest[name], theta[part.columns])
@@ -213,11 +217,10 @@ class Subnet:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Subnet) or hash(self) != hash(other):
             return False
-        if [shape for _, shape in self._shapes] != [shape for _, shape in other._shapes]:
+        if _without_names(self._shapes) != _without_names(other._shapes):
             return False
-        whole = all(
-            p.entries is None and isinstance(p.columns, slice) for p in self._parts + other._parts
-        )
+        parts = self._parts + other._parts
+        whole = all(part.entries is None and isinstance(part.columns, slice) for part in parts)
         return whole or self is other or torch.equal(self.indices, other.indices)
 
     def __hash__(self) -> int:
@@ -226,17 +229,18 @@ class Subnet:
     def __repr__(self) -> str:
         width = max(len(part.name) for part in self._parts)
         lines = [f"  {part.name:<{width}}  {part.count:,} of {part.size:,}" for part in self._parts]
-        return "\n".join(
-            [f"Subnet: {len(self):,} of {_starts(self._shapes)[-1]:,} weights", *lines]
-        )
+        title = f"Subnet: {len(self):,} of {_starts(self._shapes)[-1]:,} weights"
+        return "\n".join([title, *lines])
 
 
 def parts_of(subnet: Subnet) -> tuple[TensorPart, ...]:
+    """A subnet's parts, in the order of `model.parameters()`. This is no public interface."""
     return subnet._parts
 
 
 @locked()
 def parameter_shapes(model: nn.Module) -> Shapes:
+    """Each parameter's name and shape. It refuses what is no model, or has no weights yet."""
     if not isinstance(model, nn.Module):
         raise SubnetlapError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     named = list(model.named_parameters())
@@ -248,22 +252,26 @@ def parameter_shapes(model: nn.Module) -> Shapes:
 
 
 def weight_count(model: nn.Module) -> int:
+    """The number P of all the model's weights."""
     return _starts(parameter_shapes(model))[-1]
 
 
 def quantised_hint(model: nn.Module) -> str:
+    """A sentence to add to an error if the model has quantised layers, or else nothing."""
     if any(map(is_quantised, model.modules())):
         return " Its quantised layers have no differentiable weights; use the float model."
     return ""
 
 
 def of_tensors(model: nn.Module, positions: Sequence[int]) -> Subnet:
-    """Whole tensors, by their ascending positions in `model.parameters()`."""
+    """The subnet of whole tensors, given by their ascending positions in `model.parameters()`."""
     shapes = parameter_shapes(model)
-    parts, low = [], 0
+    parts = []
+    low = 0
     for position in positions:
         name, shape = shapes[position]
-        if size := math.prod(shape):
+        size = math.prod(shape)
+        if size:
             parts.append(TensorPart(position, name, shape, None, slice(low, low + size)))
             low += size
     return bind(Subnet(shapes, parts), model)
@@ -271,11 +279,11 @@ def of_tensors(model: nn.Module, positions: Sequence[int]) -> Subnet:
 
 @locked()
 def bind(subnet: Subnet | Indices, model: nn.Module) -> Subnet:
-    """`subnet`, or indices, checked against `model` and under that model's tensor names."""
+    """Check a subnet, or indices, against a model, and return it under that model's names."""
     if not isinstance(subnet, Subnet):
         return Subnet.from_indices(model, subnet)
     shapes = parameter_shapes(model)
-    if [shape for _, shape in shapes] != [shape for _, shape in subnet._shapes]:
+    if _without_names(shapes) != _without_names(subnet._shapes):
         raise SubnetlapError(
             "The subnet was made for a model with other parameter shapes; select it on this one."
         )
@@ -290,17 +298,11 @@ def bind(subnet: Subnet | Indices, model: nn.Module) -> Subnet:
             )
     if shapes == subnet._shapes:
         return subnet
-    parts = subnet._parts
-    return Subnet(
-        shapes,
-        [
-            TensorPart(p.position, shapes[p.position][0], p.shape, p.entries, p.columns)
-            for p in parts
-        ],
-    )
+    return Subnet(shapes, [replace(part, name=shapes[part.position][0]) for part in subnet._parts])
 
 
 def is_plain_float(weight: Tensor) -> bool:
+    """Whether a weight is a dense, unquantised floating-point tensor of at least 16 bits."""
     plain = type(weight.detach()) is Tensor and weight.layout == torch.strided
     return plain and weight.is_floating_point() and weight.element_size() > 1
 
@@ -314,7 +316,12 @@ def assemble(parts: Sequence[TensorPart], values: Sequence[Tensor]) -> Tensor:
     return joined.index_select(-1, columns.to(joined.device).argsort())
 
 
+def _without_names(shapes: Shapes) -> list[tuple[int, ...]]:
+    return [shape for _, shape in shapes]
+
+
 def _starts(shapes: Shapes) -> list[int]:
+    """The flat index of each tensor's first weight, and last the number of all weights."""
     return [0, *accumulate(math.prod(shape) for _, shape in shapes)]
 
 

@@ -14,13 +14,15 @@ Array: TypeAlias = Tensor | np.ndarray
 class Table(Protocol):
     """A pandas DataFrame or Series."""
 
-    def to_numpy(self) -> np.ndarray: ...
+    def to_numpy(self) -> np.ndarray:
+        """The table's values."""
 
 
 class Graph(Protocol):
     """A PyG graph, or a batch of them."""
 
-    def to_dict(self) -> dict[str, Any]: ...
+    def to_dict(self) -> dict[str, Any]:
+        """The graph's attributes by name."""
 
 
 # One call of the model: its only argument, its positional arguments, or its keywords.

@@ -9,21 +9,28 @@ from torch.overrides import TorchFunctionMode
 
 from ..support.torch_internals import function_modes, set_function_modes
 
-Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+# A torch function, and the arguments of one call of it, as a function mode is handed them.
+TorchFunction = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Handler = Callable[[TorchFunction, Args, Kwargs], Any]
 
 T = TypeVar("T")
 
 
 class _Interceptor(TorchFunctionMode):
-    """Being active also keeps transformers off their fused path, which gives other outputs."""
+    """Hands every torch function to a handler.
+
+    Being active also keeps transformers off their fused path, which gives other outputs.
+    """
 
     def __init__(self, handler: Handler) -> None:
         super().__init__()
         self.handler: Handler | None = handler
 
     def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if self.handler is None:
             return func(*args, **(kwargs or {}))
         return self.handler(func, args, kwargs or {})
@@ -35,7 +42,8 @@ def intercepting(handler: Handler, function: Callable[[], T]) -> T:
     Torch takes a mode off its stack and puts it back around each function, and an interrupt can
     fall anywhere in that. So the stack is set to what it was, rather than popped.
     """
-    before, mode = function_modes(), _Interceptor(handler)
+    before = function_modes()
+    mode = _Interceptor(handler)
     try:
         set_function_modes([*before, mode])
         return function()
@@ -52,7 +60,7 @@ def intercepting(handler: Handler, function: Callable[[], T]) -> T:
 
 
 def _finish_abandoned_contexts(error: BaseException) -> None:
-    """One that was interrupted on its way in or out would put our mode back when collected."""
+    """Close contexts that were interrupted halfway, which would put our mode back later."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals is vars(contextlib):
             generator = getattr(frame.f_locals.get("self"), "gen", None)

@@ -1,51 +1,53 @@
-"""What a walk through a model finds, kept from call to call for as long as it stays true."""
+"""A model's modules and tensors, listed once and kept for as long as the lists stay true."""
 
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor, nn
 
-from ..support.torch_internals import own_buffers, own_parameters
-from .snapshot import Snapshot
+from ..support.torch_internals import own_parameters
+from .snapshot import Holdings, Snapshot
 
-Home = tuple[Any, str]  # a module's table of parameters or buffers, and a name in it
+Slot = tuple[dict[str, Tensor], str]  # a module's table of parameters, and a name in it
 
 
 class Inventory:
-    """The model as the user has it. A tensor's values, dtype and device are no part of this."""
+    """The modules, tensors and attributes of a model, as the user has it.
+
+    A tensor's values, dtype and device are no part of this. A weight's position is its place in
+    `model.parameters()`; a tied weight has one position and several slots.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.modules = model, list(model.modules())
-        self.snapshot = Snapshot.of(self.modules)
+        self.model = model
+        self.modules = list(model.modules())
+        self.snapshot = Snapshot(Holdings(self.modules))
         self.named_parameters = list(model.named_parameters())
         self.named_buffers = list(model.named_buffers())
         self.parameters = [weight for _, weight in self.named_parameters]
         self.positions = {id(weight): position for position, weight in enumerate(self.parameters)}
-        self.homes: list[list[Home]] = [[] for _ in self.parameters]  # by position
-        self.buffer_homes: list[tuple[Home, Tensor]] = []
-        for module in self.modules:
-            weights, buffers = own_parameters(module), own_buffers(module)
-            for name, weight in weights.items():
+        self.slots: list[list[Slot]] = [[] for _ in self.parameters]  # by position
+        for table in map(own_parameters, self.modules):
+            for name, weight in table.items():
                 if weight is not None:
-                    self.homes[self.positions[id(weight)]].append((weights, name))
-            self.buffer_homes += [((buffers, n), b) for n, b in buffers.items() if b is not None]
+                    self.slots[self.positions[id(weight)]].append((table, name))
 
     @cached_property
     def signature(self) -> int:
+        """A number that differs between two inventories if any attribute was set in between."""
         return self.snapshot.signature()
 
 
 class LatestInventory:
-    """Checking that nothing has been set takes a tenth of the time of a new walk."""
+    """A cache of one inventory, which is several times as quick to check as to make."""
 
     def __init__(self) -> None:
         self._latest: Inventory | None = None
 
     def of(self, model: nn.Module) -> Inventory:
-        """To be called under the lock."""
+        """The model's inventory, made again if anything was set. Call it under the lock."""
         latest = self._latest
         if latest is None or latest.model is not model or not latest.snapshot.is_current():
-            self._latest = latest = Inventory(model)
+            latest = self._latest = Inventory(model)
         return latest
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

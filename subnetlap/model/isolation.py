@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ _REDUCED = ("tf32", "bf16")
 
 @contextmanager
 def exact_autograd(weights: Iterable[Tensor]) -> Iterator[None]:
-    """Eager execution with gradients and at full precision, whatever the caller has set."""
+    """Run eagerly, with gradients and at full precision, whatever the caller has set."""
     device_types = {device.type for device in {weight.device for weight in weights}}
     with own_modes(), holding(partial(_exact_flags, device_types)):
         yield
@@ -44,7 +43,7 @@ def _exact_flags(device_types: Collection[str]) -> Iterator[None]:
 
 @contextmanager
 def full_float32(device_types: Collection[str]) -> Iterator[None]:
-    """No TF32 or bfloat16 inside float32 operations on these devices.
+    """Allow no TF32 or bfloat16 inside float32 operations on these kinds of device.
 
     Reading a flag that is not set gives its parent's value, and writing that back would pin it. So
     the parent is set first, and a flag that then differs is known to be set.
@@ -53,7 +52,7 @@ def full_float32(device_types: Collection[str]) -> Iterator[None]:
         for backend in {_BACKENDS[kind] for kind in device_types if kind in _BACKENDS}:
             if not _reduced_operations(backend):
                 continue
-            stack.callback(set_float32_precision, backend, "all", _own_precision(backend))
+            stack.callback(set_float32_precision, backend, "all", _precision_set_on(backend))
             set_float32_precision(backend, "all", "ieee")
             for operation, precision in _reduced_operations(backend).items():
                 stack.callback(set_float32_precision, backend, operation, precision)
@@ -63,9 +62,9 @@ def full_float32(device_types: Collection[str]) -> Iterator[None]:
 
 @contextmanager
 def older_cudnn_flag_off() -> Iterator[None]:
-    """For a model that calls `cudnn.flags`, which fails unless this agrees with the newer flags.
+    """Turn `cudnn.allow_tf32` off, as `cudnn.flags` fails unless it agrees with the newer flags.
 
-    Setting it pins those, so it is a last resort; that model's own calls pin them anyway.
+    Setting it pins those, so it is a last resort, for a model whose own calls pin them anyway.
     """
     try:
         torch.backends.cudnn.allow_tf32 = False
@@ -75,11 +74,12 @@ def older_cudnn_flag_off() -> Iterator[None]:
 
 
 def _reduced_operations(backend: str) -> dict[str, str]:
-    found = {each: float32_precision(backend, each) for each in ("matmul", "conv", "rnn")}
-    return {each: precision for each, precision in found.items() if precision in _REDUCED}
+    flags = {name: float32_precision(backend, name) for name in ("matmul", "conv", "rnn")}
+    return {name: precision for name, precision in flags.items() if precision in _REDUCED}
 
 
-def _own_precision(backend: str) -> str:
+def _precision_set_on(backend: str) -> str:
+    """The backend's flag itself, without what it inherits from the generic one."""
     inherited = float32_precision("generic", "all")
     try:
         set_float32_precision("generic", "all", "none")
@@ -92,31 +92,33 @@ class Loan:
     """A model that we may change. It is the user's again whenever the lock is given up."""
 
     def __init__(self, model: nn.Module, latest: LatestInventory) -> None:
-        self.model, self._latest = model, latest
         self.inventory: Inventory  # as the user last had it
-        self._ours: Snapshot | None = None
+        self._model = model
+        self._latest = latest
+        self._as_we_left_it: Snapshot | None = None
 
     @property
-    def theirs(self) -> Snapshot:
+    def theirs(self) -> Snapshot:  # SHIM
         return self.inventory.snapshot
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        self.inventory = self._latest.of(self.model)
+        """Put our changes to the model in force, and give the user's state back afterwards."""
+        self.inventory = self._latest.of(self._model)
         try:
-            if self._ours is not None:
-                self._ours.restore()
+            if self._as_we_left_it is not None:
+                self._as_we_left_it.restore()
             yield
         finally:
             try:
-                self._ours = self.theirs.retaken()
+                self._as_we_left_it = Snapshot(self.inventory.snapshot.holdings)
             finally:
-                self.theirs.restore()
+                self.inventory.snapshot.restore()
 
 
 @contextmanager
 def modules_restored(model: nn.Module, latest: LatestInventory | None = None) -> Iterator[Loan]:
-    """Afterwards every module has its own attributes, parameters, buffers, hooks and mode back."""
+    """Hold the lock, then give every module its attributes, tensors, hooks and mode back."""
     loan = Loan(model, latest or LatestInventory())
     with holding(loan.taken):
         yield loan
@@ -127,7 +129,8 @@ def preserved(model: nn.Module) -> Iterator[None]:
     """Undo what foreign code does to the model's modes, attributes, hooks and gradients."""
     with modules_restored(model), ExitStack() as stack:
         for weight in model.parameters():
-            _set_until_exit(stack, weight, "grad", None)
+            stack.callback(setattr, weight, "grad", weight.grad)
+            weight.grad = None
         yield
 
 
@@ -138,8 +141,3 @@ def quietly() -> Iterator[None]:
         for message in UNHELPFUL_WARNINGS:
             warnings.filterwarnings("ignore", message=message)
         yield
-
-
-def _set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)

@@ -17,30 +17,33 @@ class OutputLayout:
 
     @property
     def width(self) -> int:
+        """How many outputs one position has, such as the number of classes."""
         if self.axis is None:
             return 1
         return math.prod(self.shape) if self.axis == TOGETHER else self.shape[self.axis - 1]
 
     @property
     def position_shape(self) -> tuple[int, ...]:
+        """The shape of one example's output without its class axis."""
         if self.axis is None:
             return self.shape
-        return (
-            () if self.axis == TOGETHER else self.shape[: self.axis - 1] + self.shape[self.axis :]
-        )
+        if self.axis == TOGETHER:
+            return ()
+        return self.shape[: self.axis - 1] + self.shape[self.axis :]
 
     @property
     def positions(self) -> int:
+        """How many positions one example has, such as its tokens or pixels."""
         return math.prod(self.position_shape)
 
     def fold(self, outputs: Tensor) -> Tensor:
-        """(batch, *shape) -> (batch, positions, width)."""
+        """Reshape outputs (batch, *shape) to (batch, positions, width)."""
         if self.axis:
             outputs = outputs.movedim(self.axis, -1)
         return outputs.reshape(outputs.shape[0], self.positions, -1)
 
     def unfold(self, values: Tensor) -> Tensor:
-        """(batch, positions, width) -> (batch, *shape). A class axis may have another length."""
+        """Reshape (batch, positions, width) to (batch, *shape). The width may be another."""
         if not self.axis:
             return values.reshape(values.shape[0], *self.shape)
         return values.reshape(values.shape[0], *self.position_shape, -1).movedim(-1, self.axis)

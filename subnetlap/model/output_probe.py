@@ -18,12 +18,14 @@ from ..data.batches import Batch
 from ..errors import warn
 from ..support.devices import CPU
 from ..support.torch_internals import tree_flatten, version_of
-from .comparison import gap
+from .comparison import finite_on_host, gap
+from .interceptor import Args, Kwargs
 from .sandbox import Sandbox
 
 _KEPT_OUTPUTS = 32
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over (0, 1)
 _LARGEST_INPUT = 2**28  # elements, so that no file can ask for all the memory
+_TOLERANCES = ((1e-10, 1e-6), (1e-5, 3e-4))  # between devices, by the machine epsilon
 _FILLS: dict[str, Callable[[Tensor], Tensor]] = {  # of 1, 2, 3, ...; files depend on these
     "fractions": lambda steps: steps * _GOLDEN % 1,
     "alternating": lambda steps: steps % 2,
@@ -36,6 +38,8 @@ Sketch = Any  # of an input, in JSON's types; "opaque" holds a value that a file
 
 @dataclass(frozen=True, eq=False)
 class OutputProbe:
+    """A sketch of a made-up example, and some of the outputs that the model gave for it."""
+
     arguments: Sketch
     shape: list[int]  # of the example's output
     outputs: list[float]  # evenly spaced among them
@@ -44,23 +48,25 @@ class OutputProbe:
 
     @classmethod
     def of(cls, sandbox: Sandbox, arguments: Sketch, epsilon: float) -> "OutputProbe | None":
-        """None if the model does not take a made-up example."""
+        """Run the example. None if the model does not take it; `epsilon` is of its precision."""
         if any(vars(module).get("cached") is True for module in sandbox.modules):
             return None  # PyG's layers then read the example's edges only if they have never run
-        if (outputs := _run(sandbox, arguments)) is None:
+        outputs = _run(sandbox, arguments)
+        if outputs is None:
             return None
-        tolerance = 1e-6 if epsilon < 1e-10 else 3e-4 if epsilon < 1e-5 else 0.2  # across devices
+        tolerance = next((allowed for below, allowed in _TOLERANCES if epsilon < below), 0.2)
         shape = list(outputs.shape[1:])
         return cls(arguments, shape, _sample(outputs).tolist(), tolerance, [_signature(sandbox)])
 
     def check(self, sandbox: Sandbox) -> None:
-        """Runs the model only if something that it holds has been set since it last passed."""
-        if (signature := _signature(sandbox)) in self._passed:
+        """Warn if the outputs have changed. The model runs only if an attribute has been set."""
+        signature = _signature(sandbox)
+        if signature in self._passed:
             return
-        found = _run(sandbox, self.arguments)
-        if found is not None and list(found.shape[1:]) == self.shape:
+        outputs = _run(sandbox, self.arguments)
+        if outputs is not None and list(outputs.shape[1:]) == self.shape:
             wanted = torch.tensor(self.outputs, dtype=torch.float64, device=CPU)
-            if gap(wanted, _sample(found)) <= self.tolerance:
+            if gap(wanted, _sample(outputs)) <= self.tolerance:
                 self._passed[:] = [signature]
                 return
         warn(
@@ -69,29 +75,32 @@ class OutputProbe:
             "or an added or replaced layer, activation or hook. Undo that, or fit again."
         )
 
-    def made_up_call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def made_up_call(self) -> tuple[Args, Kwargs]:
         """The example's positional and keyword arguments, on the CPU."""
         return _make_up(self.arguments, CPU)
 
-    def saved(self) -> dict[str, Any] | None:
+    def saved(self) -> dict[str, object] | None:
+        """The entry of a file's header, or None if the sketch holds a value of the user's."""
         if _is_opaque(self.arguments):
             return None
-        return {key: getattr(self, key) for key in ("arguments", "shape", "outputs", "tolerance")}
+        return {key: vars(self)[key] for key in ("arguments", "shape", "outputs", "tolerance")}
 
     @classmethod
     def restored(cls, saved: Mapping[str, Any]) -> "OutputProbe":
+        """Rebuild a probe from the entry that `saved` gave."""
         _make_up(saved["arguments"], torch.device("meta"))  # a damaged sketch fails here
-        shape, outputs = list(map(int, saved["shape"])), list(map(float, saved["outputs"]))
+        shape = list(map(int, saved["shape"]))
+        outputs = list(map(float, saved["outputs"]))
         return cls(saved["arguments"], shape, outputs, float(saved["tolerance"]))
 
 
 def sketch_of(batch: Batch) -> Sketch:
-    """Shapes and dtypes, and for whole numbers whether 0 and 1 are safe as indices."""
+    """Describe one example by shapes and dtypes, and by whether 0 and 1 are safe as indices."""
     example = batch[:1]
     pairs = zip(example.leaves, batch.leaves, strict=True)
-    whole = {id(own): every for own, every in pairs if isinstance(own, Tensor)}
+    uncut = {id(leaf): whole for leaf, whole in pairs if isinstance(leaf, Tensor)}
 
-    def sketch(value: Any) -> Sketch:
+    def sketch(value: Sketch) -> Sketch:
         if value is None or isinstance(value, bool):
             return value
         if type(value) in (int, float):
@@ -102,7 +111,8 @@ def sketch_of(batch: Batch) -> Sketch:
             return {"dict": {key: sketch(item) for key, item in value.items()}}
         if type(value) is not Tensor or value.layout != torch.strided:
             return {"opaque": value}
-        dtype, fill = str(value.dtype).removeprefix("torch."), _fill(whole.get(id(value), value))
+        dtype = str(value.dtype).removeprefix("torch.")
+        fill = _fill(uncut.get(id(value), value))
         return {"shape": list(value.shape), "dtype": dtype, "fill": fill}
 
     return sketch(example.arguments())
@@ -114,7 +124,9 @@ def _fill(tensor: Tensor) -> str:
     if tensor.dtype == torch.bool:  # a mask's first entry is seldom padding
         return "ones" if tensor.flatten()[0] else "zeros"
     largest = int(tensor.long().max())
-    return "alternating" if largest > 1 and tensor.ndim > 1 else "ones" if largest > 0 else "zeros"
+    if largest > 1 and tensor.ndim > 1:
+        return "alternating"
+    return "ones" if largest > 0 else "zeros"
 
 
 def _make_up(sketch: Sketch, device: torch.device) -> Any:
@@ -155,10 +167,10 @@ def _run(sandbox: Sandbox, arguments: Sketch) -> Tensor | None:
 
 def _sample(outputs: Tensor) -> Tensor:
     places = np.linspace(0, outputs.numel() - 1, min(outputs.numel(), _KEPT_OUTPUTS))
-    return outputs.flatten().to(CPU)[places.astype(int).tolist()].double().nan_to_num(0, 0, 0)
+    return finite_on_host(outputs.flatten().to(CPU)[places.astype(int).tolist()])
 
 
 def _signature(sandbox: Sandbox) -> int:
-    found = sandbox.loan.inventory
-    versions = map(version_of, found.snapshot.tensors)
-    return hash((found.signature, *map(type, sandbox.modules), *versions))
+    inventory = sandbox.loan.inventory
+    versions = map(version_of, inventory.snapshot.holdings.tensors)
+    return hash((inventory.signature, *map(type, sandbox.modules), *versions))

@@ -1,6 +1,6 @@
 """Running a user's model on our own view of its weights."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -19,22 +19,26 @@ from ..support.torch_internals import (
     asks_for_node,
     in_function_transform,
     is_mixed_tf32_flags,
+    own_buffers,
 )
+from .interceptor import Args, Kwargs, TorchFunction, intercepting
 from .interceptor import Handler as Handler
-from .interceptor import intercepting
 from .inventory import LatestInventory
 from .isolation import Loan, exact_autograd, modules_restored, older_cudnn_flag_off
-from .recurrence import Recurrences
-from .writes import exposes, may_write, memory_of, sets_data, works_in_place, written_by
+from .recurrence import call_without_cudnn, keep_recurrent_layers_off_cudnn, route_recurrences
+from .snapshot import Snapshot, Undo
+from .unwrapping import DATA_PARALLEL
+from .writes import SET_DATA, exposes, memory_of, works_in_place, written_by
 
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_SEQUENCES = frozenset({list, tuple})
-_DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class Call(Protocol):
+    """A model, and the way to get its outputs for a batch."""
+
     @property
-    def model(self) -> nn.Module: ...
+    def model(self) -> nn.Module:
+        """The user's module."""
 
     def __call__(self, batch: Batch) -> Tensor: ...
 
@@ -52,41 +56,50 @@ class Sandbox:
     Every pass starts from the user's attributes and buffers. A weight that the model writes to is
     copied first, and keeps what was written: an earlier pass's graph may still need it.
 
-    Making one changes the model, so get it from `sandboxed`, which changes it back.
+    Weights are known by their position in `model.parameters()`: `originals` are the user's, and
+    `constants` our aliases. Making a sandbox changes the model, so get one from `sandboxed`, which
+    changes it back.
     """
 
     def __init__(self, call: Call, loan: Loan, until_closed: ExitStack) -> None:
-        self.call, model = call, call.model
-        self.model, self.loan = model, loan
-        self._until_closed, self._older_flag_off = until_closed, False
-        found = loan.inventory
-        self.modules, self.originals = found.modules, found.parameters
-        self._positions, self._homes = found.positions, found.homes
+        self.call = call
+        self.model = call.model
+        self.loan = loan
+        self.modules = loan.inventory.modules
+        self.originals = loan.inventory.parameters
+        self._positions = loan.inventory.positions
+        self._slots = loan.inventory.slots
         self.devices = list(dict.fromkeys([weight.device for weight in self.originals]))
         self.device = self.devices[0]
         if any(device.type == "meta" for device in self.devices):
-            refuse_offloaded(model)
+            refuse_offloaded(self.model)
 
-        unseen = {id(w) for m in self.modules if _writes_unseen(m) for w in m.parameters(False)}
-        self.constants = [_alias(weight, id(weight) in unseen) for weight in self.originals]
-        self._current = list(self.constants)
-        self.buffers = {id(buffer): buffer.detach().clone() for _, buffer in found.named_buffers}
-        for (buffers, name), buffer in found.buffer_homes:
-            buffers[name] = self.buffers.get(id(buffer), buffer)
-        for module in self.modules:
-            if isinstance(module, _DATA_PARALLEL):
-                vars(module)["forward"] = module.module
+        opaque_modules = filter(_writes_unseen, self.modules)
+        at_risk = {id(w) for module in opaque_modules for w in module.parameters(recurse=False)}
+        self.constants = [_alias(weight, copy=id(weight) in at_risk) for weight in self.originals]
+        self._installed = list(self.constants)
         self._install(dict(enumerate(self.constants)))
+        named_buffers = loan.inventory.named_buffers
+        self.buffers = {id(buffer): buffer.detach().clone() for _, buffer in named_buffers}
+        for module in self.modules:
+            table = own_buffers(module)
+            for name, buffer in table.items():
+                table[name] = self.buffers.get(id(buffer), buffer)
+            if isinstance(module, DATA_PARALLEL):
+                vars(module)["forward"] = module.module
         if any(module.training for module in self.modules):
-            model.eval()
-        self._recurrences = None if self.devices == [CPU] else Recurrences(self.modules)
+            self.model.eval()
+        self._on_host = self.devices == [CPU]
+        self._scripts = [] if self._on_host else keep_recurrent_layers_off_cudnn(self.modules)
 
         self.written_weights: set[int] = set()  # by position
         self.restarts = 0  # of a pass that could not go on as things were
         self.differentiated = False  # whether the last pass ran a backward pass of its own
         self._written_state: list[Tensor] = []  # buffers and attributes, copied for each pass
         self._stand_ins = dict(self.buffers)  # by id, for all but weights
-        self._traces: list[Callable[[], Any]] = []  # each undoes a change by the last pass
+        self._traces: list[Undo] = []  # each undoes a change by the last pass
+        self._until_closed = until_closed
+        self._older_flag_off = False
 
     @contextmanager
     def weights(self, replacements: Mapping[int, Tensor]) -> Iterator[None]:
@@ -103,17 +116,22 @@ class Sandbox:
         handler: Handler | None = None,
         see_input: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """The outputs (examples, ...). `handler` is called in place of every torch function."""
+        """Run one forward pass, and return its outputs (examples, ...).
+
+        `handler` is called in place of every torch function, and `see_input` with each tensor that
+        the model is about to get. A pass starts again when it first writes to a user's tensor.
+        """
         while True:
             if self._traces:  # a tensor that one pass left on a module would cut the next's graph
                 while self._traces:
-                    self._traces.pop()()
-                self._install(dict(enumerate(self._current)))
-            before = self.loan.theirs.retaken()
+                    undo = self._traces.pop()
+                    undo()
+                self._install(dict(enumerate(self._installed)))
+            before = self._snapshot()
             try:
                 if self._written_state:
-                    copies = {id(each): each.detach().clone() for each in self._written_state}
-                    buffers = {key: copies.get(id(own), own) for key, own in self.buffers.items()}
+                    copies = {id(state): state.detach().clone() for state in self._written_state}
+                    buffers = {key: copies.get(id(b), b) for key, b in self.buffers.items()}
                     self._stand_ins = copies | buffers
                     before.swap(copies)
                 return self._pass(batch, handler, see_input)
@@ -122,18 +140,19 @@ class Sandbox:
             except RuntimeError as error:
                 if self._older_flag_off or not is_mixed_tf32_flags(error):
                     raise
-                self._older_flag_off, self.restarts = True, self.restarts + 1
+                self._older_flag_off = True
+                self.restarts += 1
                 self._until_closed.enter_context(holding(older_cudnn_flag_off))
             finally:
                 self._traces = before.traces()
 
     def run_again(self, batch: Batch) -> Tensor | None:
-        """A second call, which sees what the last pass left behind; None if that was nothing."""
+        """Run a pass that sees what the last one left on the model; None if that left nothing."""
         if not self._traces:
             return None
-        before = self.loan.theirs.retaken()
+        before = self._snapshot()
         try:
-            return self._pass(batch, None, None)
+            return self._pass(batch, handler=None, see_input=None)
         except _FirstWrite as write:
             tensor = write.tensor
         finally:
@@ -143,26 +162,13 @@ class Sandbox:
         return self.run_again(batch)
 
     def run_plainly(self, batch: Batch) -> Tensor:
-        """The user's own call: with no rule, and from weights that no pass has written to."""
-        fresh = {at: _alias(self.originals[at], private=True) for at in self.written_weights}
+        """Run a pass as the user would: with no handler, on weights that no pass has written to."""
+        fresh = {at: _alias(self.originals[at], copy=True) for at in self.written_weights}
         with self.weights(fresh):
             return self.run(batch)
 
-    def substitute(self, value: Any) -> Any:
-        """Our view of a tensor that the model reached by a reference of its own."""
-        if type(value) in _SEQUENCES:
-            return type(value)(map(self.substitute, value))
-        if (key := id(value)) in self._positions:
-            key = id(value := self._current[self._positions[key]])
-        return self._stand_ins.get(key, value)
-
-    def _may_substitute(self, values: Collection[Any]) -> bool:
-        """Nearly never, and this is asked of every torch function."""
-        ids = set(map(id, values))
-        known = not (
-            self._positions.keys().isdisjoint(ids) and self._stand_ins.keys().isdisjoint(ids)
-        )
-        return known or not _SEQUENCES.isdisjoint(map(type, values))
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.loan.inventory.snapshot.holdings)
 
     def _pass(
         self, batch: Batch, handler: Handler | None, see_input: Callable[[Tensor], None] | None
@@ -173,37 +179,34 @@ class Sandbox:
                 see_input(tensor)
         self.differentiated = False
         call = partial(self.call, batch)
-        if self._recurrences is not None:
-            call = partial(self._recurrences.call_model, call)
+        if not self._on_host:
+            call = partial(call_without_cudnn, self._scripts, call)
+            handler = partial(route_recurrences, handler)
         try:
             with generators_restored(self.devices):
                 outputs = intercepting(partial(self._route, handler), call)
-            return outputs if len(self.devices) == 1 else outputs.to(self.device)
+            return outputs.to(self.device) if len(self.devices) > 1 else outputs
         except RuntimeError as error:
-            self._explain_dtype(batch, error)
+            _explain_dtype(batch, self.originals, error)
             raise
 
     def _route(
-        self,
-        handler: Handler | None,
-        func: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
+        self, handler: Handler | None, func: TorchFunction, args: Args, kwargs: Kwargs
+    ) -> object:
+        """Run one torch function of a pass on our tensors, unless it would write to the user's."""
         if self.written_weights and asks_for_node(func) and id(args[0]) in self._positions:
             return None  # a module checks that what `_assignable` gave is a leaf
-        if self._may_substitute(args):
-            args = self.substitute(args)
-        if kwargs and self._may_substitute(kwargs.values()):
-            kwargs = {key: self.substitute(value) for key, value in kwargs.items()}
+        args = self._substitute(args)
+        if kwargs:
+            kwargs = {key: self._substitute(value) for key, value in kwargs.items()}
         if func in _BACKWARD_PASSES:
             self.differentiated = True
             _refuse_detached_gradient(kwargs)
-        written: list[Tensor] = []
-        if may_write(func, kwargs):
-            if exposes(func) and len(self._unwritten.get(memory_of(args[0]), ())) > 1:
-                args = (args[0].clone(), *args[1:])  # views of one tensor get no lasting copy
-            written = written_by(func, args, kwargs)
+
+        written = written_by(func, args, kwargs)
+        if written and exposes(func) and len(self._unwritten.get(memory_of(args[0]), ())) > 1:
+            args = (args[0].clone(), *args[1:])  # views of one tensor get no lasting copy
+            written = []
         for tensor in written:
             if memory_of(tensor) in self._unwritten:
                 raise _FirstWrite(tensor)
@@ -211,85 +214,84 @@ class Sandbox:
         if constant is not None and works_in_place(func, kwargs) and written[0] is args[0]:
             func(args[0].data, *args[1:], **kwargs)  # unversioned, or earlier graphs would object
             return self._assignable(args[0])
-        if self._recurrences is not None:
-            handler = partial(self._recurrences.run, handler)
+
         result = handler(func, args, kwargs) if handler else func(*args, **kwargs)
-        if constant is not None and sets_data(func):  # the rules must see the new values too
+        if constant is not None and func == SET_DATA:  # the rules must see the new values too
             constant.data = args[1]
         elif written:
             return self._assignable(result)
-        if (
-            (func is F.batch_norm or func is F.instance_norm)
-            and len(result) == 1
-            and result.requires_grad
-        ):
+        is_norm = func is F.batch_norm or func is F.instance_norm
+        if is_norm and len(result) == 1 and result.requires_grad:
             # On a CPU, torch's backward misreads one example's cotangent if its strides are odd.
             result.register_hook(lambda grad: grad.clone(memory_format=torch.contiguous_format))
         return result
+
+    def _substitute(self, value: Any) -> Any:
+        """Our view of a tensor that the model reached by a reference of its own."""
+        if type(value) is tuple or type(value) is list:
+            return type(value)(map(self._substitute, value))
+        if id(value) in self._positions:
+            value = self._installed[self._positions[id(value)]]
+        return self._stand_ins.get(id(value), value)
 
     @cached_property
     def _unwritten(self) -> dict[int, list[Tensor]]:
         """By their memory: the model's tensors that no pass has been seen to change."""
         replaced = self._positions.keys() | self.buffers.keys()
-        attributes = [each for each in self.loan.theirs.tensors if id(each) not in replaced]
-        found: dict[int, list[Tensor]] = {}
+        attributes = self.loan.inventory.snapshot.holdings.tensors
+        attributes = [tensor for tensor in attributes if id(tensor) not in replaced]
+        by_memory: dict[int, list[Tensor]] = {}
         for tensor in (*self.constants, *self.buffers.values(), *attributes):
-            found.setdefault(memory_of(tensor), []).append(tensor)
-        found.pop(0, None)
-        return found
+            by_memory.setdefault(memory_of(tensor), []).append(tensor)
+        by_memory.pop(0, None)
+        return by_memory
 
-    def _assignable(self, result: Any) -> Any:
+    def _assignable(self, result: object) -> object:
         """`self.weight *= mask` assigns the result, which a module takes only as a Parameter."""
-        for position in () if isinstance(result, nn.Parameter) else self.written_weights:
-            if result is self._current[position]:
-                return self.originals[position]  # for which `substitute` gives the result back
+        for position in self.written_weights:
+            if result is self._installed[position] and not isinstance(result, nn.Parameter):
+                return self.originals[position]  # for which `_substitute` gives the result back
         return result
 
     def _written_weight(self, tensor: Tensor) -> Tensor | None:
-        constants = (self.constants[position] for position in self.written_weights)
-        return next((each for each in constants if memory_of(each) == memory_of(tensor)), None)
+        """The already copied weight whose memory this tensor shares, if there is one."""
+        copied = (self.constants[position] for position in self.written_weights)
+        return next((weight for weight in copied if memory_of(weight) == memory_of(tensor)), None)
 
     def _copy_on_write(self, target: Tensor) -> None:
         if in_function_transform():  # whose tensors must never become another's `.data`
             raise RuntimeError("the model writes to a tensor that it has left alone so far")
         memory = memory_of(target)
-        tensor, *others = self._unwritten.pop(memory)
-        if others:
+        tensor, *sharers = self._unwritten.pop(memory)
+        if sharers:
             raise UnsupportedModelError(
                 "The model's forward writes to a tensor that shares its memory with another of "
                 "the model's, so it cannot run on a copy; give each its own memory with .clone()."
             )
         self.restarts += 1
-        position = next((at for at, each in enumerate(self.constants) if each is tensor), None)
+        position = next((at for at, alias in enumerate(self.constants) if alias is tensor), None)
         if position is None or tensor is self.originals[position]:  # no alias could be made of it
             self._written_state.append(tensor)
             return
         self.written_weights.add(position)
         copy = tensor.detach().clone()
-        for view in tensor, self._current[position]:
+        for view in tensor, self._installed[position]:
             if memory_of(view) == memory:
                 view.data = copy
 
     def _install(self, weights: Mapping[int, Tensor]) -> None:
         for position, weight in weights.items():
-            self._current[position] = weight
-            for parameters, name in self._homes[position]:
-                parameters[name] = weight
-
-    def _explain_dtype(self, batch: Batch, error: RuntimeError) -> None:
-        given = {tensor.dtype for tensor in batch.tensors if tensor.is_floating_point()}
-        dtypes = {weight.dtype for weight in self.originals if weight.is_floating_point()}
-        if (foreign := given - dtypes) and "type" in str(error).lower():
-            own = " and ".join(sorted(map(str, dtypes)))
-            raise SubnetlapError(
-                f"The input is {foreign.pop()}, but the model's weights are {own}; "
-                "convert one to the other's dtype."
-            ) from error
+            self._installed[position] = weight
+            for table, name in self._slots[position]:
+                table[name] = weight
 
 
 @contextmanager
 def sandboxed(call: Call, latest: LatestInventory | None = None) -> Iterator[Sandbox]:
-    """With `latest`, a model that is as it was at the last call is not walked through again."""
+    """Open a sandbox under the lock, and leave the model as it was afterwards.
+
+    With `latest`, a model that is as it was at the last call is not walked through again.
+    """
     with (
         modules_restored(call.model, latest) as loan,
         exact_autograd(loan.inventory.parameters),
@@ -298,7 +300,19 @@ def sandboxed(call: Call, latest: LatestInventory | None = None) -> Iterator[San
         yield Sandbox(call, loan, stack)
 
 
-def _refuse_detached_gradient(kwargs: Mapping[str, Any]) -> None:
+def _explain_dtype(batch: Batch, weights: Sequence[Tensor], error: RuntimeError) -> None:
+    input_dtypes = {tensor.dtype for tensor in batch.tensors if tensor.is_floating_point()}
+    weight_dtypes = {weight.dtype for weight in weights if weight.is_floating_point()}
+    foreign = input_dtypes - weight_dtypes
+    if foreign and "type" in str(error).lower():
+        listed = " and ".join(sorted(map(str, weight_dtypes)))
+        raise SubnetlapError(
+            f"The input is {foreign.pop()}, but the model's weights are {listed}; "
+            "convert one to the other's dtype."
+        ) from error
+
+
+def _refuse_detached_gradient(kwargs: Kwargs) -> None:
     if torch.is_grad_enabled() and not kwargs.get("create_graph"):
         raise UnsupportedModelError(
             "The model takes a gradient in forward without create_graph=True, so whatever it "
@@ -312,10 +326,11 @@ def _writes_unseen(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) or type(module).train is not nn.Module.train
 
 
-def _alias(weight: Tensor, private: bool) -> Tensor:
+def _alias(weight: Tensor, copy: bool) -> Tensor:
+    """A parameter with no gradient, on the weight's memory or on a copy of it."""
     if not is_plain_float(weight):
         return weight
-    data = weight.detach().clone() if private or weight.is_inference() else weight.data
+    data = weight.detach().clone() if copy or weight.is_inference() else weight.data
     alias = nn.Parameter(data, requires_grad=False)
     vars(alias).update(vars(weight))
     return alias

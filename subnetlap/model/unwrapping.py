@@ -2,11 +2,13 @@
 
 from torch import nn
 
-from ..support.torch_internals import COMPILED_CHILD, own_child
+from ..support.torch_internals import COMPILED_CHILD
+
+DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def innermost(model: nn.Module) -> nn.Module:
-    """Without torch.compile's and the data-parallel wrappers."""
-    parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    inner = own_child(model, "module" if parallel else COMPILED_CHILD)
+    """The model without torch.compile's wrapper and the data-parallel ones."""
+    name = "module" if isinstance(model, DATA_PARALLEL) else COMPILED_CHILD
+    inner = dict(model.named_children()).get(name)  # `getattr` may be forwarded to a wrapped module
     return model if inner is None else innermost(inner)

@@ -1,7 +1,7 @@
 """Modules for numbers that must outlast a change of the model's precision."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from .torch_internals import Convertible
 
 
 class Constants(Convertible):
-    """Its buffers follow `.to()` onto another device, but keep their dtype."""
+    """A module whose buffers follow `.to()` onto another device, but keep their dtype."""
 
     beside_float64: ClassVar[bool] = True  # on a device that lacks it, they then stay on the host
 
@@ -20,16 +20,15 @@ class Constants(Convertible):
         self.register_load_state_dict_pre_hook(_take_shapes)
 
     def keep(self, **tensors: Tensor | None) -> None:
-        """As buffers of its own, which `load_state_dict` may write to."""
+        """Register copies of the tensors as buffers, which `load_state_dict` may write to."""
         for name, tensor in tensors.items():
-            own = None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
-            self.register_buffer(name, own)
+            copy = None if tensor is None else tensor.clone(memory_format=torch.contiguous_format)
+            self.register_buffer(name, copy)
 
     def conversion(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         def move(tensor: Tensor) -> Tensor:
             device = function(tensor.new_empty(0, dtype=torch.uint8)).device
-            device = float64_device(device) if self.beside_float64 else device
-            return tensor.to(device)
+            return tensor.to(float64_device(device) if self.beside_float64 else device)
 
         return move
 
@@ -50,15 +49,19 @@ class Settings(Constants):
         self.numbers = tuple(state.tolist())
 
 
-def _take_shapes(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Sizes follow the data, as the number of stored rows does. A rounded copy is of no use."""
-    for name, own in list(module.named_buffers(recurse=False)):
-        if not isinstance(given := state.get(prefix + name), Tensor):
+def _take_shapes(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
+    """Resize buffers to those about to be loaded, whose sizes follow the data.
+
+    A rounded copy is of no use, so it is refused.
+    """
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        loaded = state.get(prefix + name)
+        if not isinstance(loaded, Tensor):
             continue
-        if given.dtype.itemsize < own.dtype.itemsize:
+        if loaded.dtype.itemsize < buffer.dtype.itemsize:
             raise RuntimeError(
-                f"{prefix}{name} is {given.dtype} in the state dict, but the posterior needs "
-                f"{own.dtype}. Load it as it was saved, and cast the module afterwards."
+                f"{prefix}{name} is {loaded.dtype} in the state dict, but the posterior needs "
+                f"{buffer.dtype}. Load it as it was saved, and cast the module afterwards."
             )
-        if given.shape != own.shape:
-            setattr(module, name, torch.empty(given.shape, dtype=own.dtype, device=own.device))
+        if loaded.shape != buffer.shape:
+            setattr(module, name, buffer.new_empty(loaded.shape))

@@ -28,13 +28,14 @@ def float64_device(device: torch.device) -> torch.device:
 
 
 def to_float64(tensor: Tensor) -> Tensor:
+    """The tensor in float64, on the host if its device has none."""
     if tensor.is_cpu or tensor.is_cuda:  # torch.compile warns of any cached function
         return tensor.double()
     return tensor.to(float64_device(tensor.device)).double()
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy without waiting where that is safe."""
+    """Copy a tensor to a device, without waiting where that is safe."""
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type in QUEUES_COPIES)
 
 
@@ -49,10 +50,12 @@ def convert(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def convert_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """Give a tensor the device and dtype of `other`, as `convert` does."""
     return convert(tensor, other.device, other.dtype)
 
 
 def check_device(device: torch.device | str | int) -> torch.device:
+    """Read a user's argument as a device, or refuse it."""
     try:
         return torch.device(device)
     except (TypeError, RuntimeError) as error:
@@ -62,23 +65,29 @@ def check_device(device: torch.device | str | int) -> torch.device:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS raises a plain RuntimeError, and so do CUDA's libraries when their own buffers fail."""
-    signs = "out of memory", "_alloc_failed", "can't allocate memory"
-    plain = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    """Whether an error says that memory ran out.
+
+    MPS raises a plain RuntimeError, and so do CUDA's libraries when their own buffers fail.
+    """
+    wordings = "out of memory", "_alloc_failed", "can't allocate memory"
+    message = str(error).lower() if isinstance(error, RuntimeError) else ""
+    plain = any(wording in message for wording in wordings)
     return plain or isinstance(error, torch.OutOfMemoryError)
 
 
 def devices_of(model: nn.Module) -> list[torch.device]:
-    """Those of its weights, from the first, where inputs go and results come together."""
+    """The devices of a model's weights. Inputs go to the first, and results gather there."""
     return list(dict.fromkeys(weight.device for weight in model.parameters()))
 
 
 def refuse_offloaded(model: nn.Module) -> None:
+    """Refuse a model that has a parameter or buffer with no values."""
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
         require_values(name, tensor)
 
 
 def require_values(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor on the "meta" device."""
     if tensor.is_meta:
         raise UnsupportedModelError(
             f'{name} is on the "meta" device, which holds no values: it is offloaded, or was never '
@@ -88,9 +97,10 @@ def require_values(name: str, tensor: Tensor) -> None:
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """The dtype itself, or float32 in place of half precision."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Half precision loses a long sum, and overflows in a square."""
+    """Cast half precision to float32, as it loses a long sum and overflows in a square."""
     return tensor.to(at_least_float32(tensor.dtype))

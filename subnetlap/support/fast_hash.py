@@ -1,4 +1,8 @@
-"""A hash of many tensors at the speed of memory, for one process. No file holds it."""
+"""A hash of many tensors at the speed of memory, for one process. No file holds it.
+
+Every prediction reads all of a model's weights, to see that they have not changed. The checksums
+that files hold would take several times as long for that.
+"""
 
 import ctypes
 import sys
@@ -12,32 +16,38 @@ from .checksums import is_in_host_memory, sums_of_blocks
 
 try:
     import xxhash
-except ImportError:  # the checksums then stand in, at a quarter of the speed
+except ImportError:  # the checksums then stand in
     xxhash = None  # type: ignore[assignment]
 
 _PIECE_BYTES = 2**23
 _MOST_THREADS = 8  # more than fill the memory's bandwidth
 _ANY_BYTES = ctypes.c_char * sys.maxsize  # one type for all lengths, as making one is slow
-_DENSE = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
 
 
 def fast_hash(tensors: Sequence[Tensor]) -> bytes:
-    """Equal for the same dtypes, shapes and bits, on one device and in one order in memory."""
-    hashed = [_dense(each) for each in tensors if xxhash and is_in_host_memory(each)]
-    summed = [each for each in tensors if not (xxhash and is_in_host_memory(each))]
-    forms = hash(tuple([(each.dtype, each.shape, each.stride()) for each in (*hashed, *summed)]))
+    """Bytes that are equal for the same dtypes, shapes, bits, device and order in memory."""
+    hashed = [_dense(tensor) for tensor in tensors if xxhash and is_in_host_memory(tensor)]
+    summed = [tensor for tensor in tensors if not (xxhash and is_in_host_memory(tensor))]
+    forms = hash(tuple([(t.dtype, t.shape, t.stride()) for t in (*hashed, *summed)]))
     return b"".join([str(forms).encode(), *_hashes(hashed), *sums_of_blocks(summed)])
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """Itself, if its elements fill one stretch of memory."""
-    other = _DENSE.get(tensor.ndim)
-    return tensor if other and tensor.is_contiguous(memory_format=other) else tensor.contiguous()
+    """The tensor itself if its elements fill one stretch of memory, and otherwise a copy."""
+    channels_last = _CHANNELS_LAST.get(tensor.ndim)
+    if channels_last and tensor.is_contiguous(memory_format=channels_last):
+        return tensor
+    return tensor.contiguous()
 
 
 def _hashes(tensors: Sequence[Tensor]) -> list[bytes]:
     pieces = [piece for tensor in tensors for piece in _pieces(tensor)]
-    hashes, waiting = [b""] * len(pieces), iter(enumerate(pieces))
+    threads = min(torch.get_num_threads(), _MOST_THREADS, sum(map(len, pieces)) // _PIECE_BYTES)
+    if threads < 2:
+        return [xxhash.xxh3_128_digest(piece) for piece in pieces]
+    hashes = [b""] * len(pieces)
+    waiting = enumerate(pieces)  # shared, so that each piece goes to one thread
 
     def work() -> None:
         for index, piece in waiting:
@@ -45,9 +55,6 @@ def _hashes(tensors: Sequence[Tensor]) -> list[bytes]:
             hasher.update(piece)
             hashes[index] = hasher.digest()
 
-    size = sum(map(len, pieces))
-    if (threads := min(torch.get_num_threads(), _MOST_THREADS, size // _PIECE_BYTES)) < 2:
-        return [xxhash.xxh3_128_digest(piece) for piece in pieces]
     # One more than torch has, whose idle workers spin for a while. A lasting pool would not
     # outlive a fork.
     with ThreadPoolExecutor(threads) as pool:
@@ -59,7 +66,8 @@ def _hashes(tensors: Sequence[Tensor]) -> list[bytes]:
 
 
 def _pieces(tensor: Tensor) -> Iterator[memoryview]:
-    """By address, as `.numpy()` would forbid the user ever to resize the tensor."""
-    if size := tensor.nbytes:
-        whole = memoryview(_ANY_BYTES.from_address(tensor.data_ptr())).cast("B")[:size]
-        yield from (whole[start : start + _PIECE_BYTES] for start in range(0, size, _PIECE_BYTES))
+    """Views of the tensor's bytes by address: `.numpy()` would forbid ever resizing it."""
+    size = tensor.nbytes
+    for start in range(0, size, _PIECE_BYTES):
+        onwards = memoryview(_ANY_BYTES.from_address(tensor.data_ptr() + start)).cast("B")
+        yield onwards[: min(_PIECE_BYTES, size - start)]

@@ -1,6 +1,7 @@
 """How much memory is left, and refusing work that would not fit."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,27 +21,25 @@ _LEAST_ON_A_CARD = 2**26
 
 
 class _Cgroup(NamedTuple):
-    controller: str  # as /proc/self/cgroup names it
+    """Where one version of Linux's control groups states a memory limit and its use."""
+
     limit: str
     used: str
     reclaimable: tuple[str, ...]  # entries of memory.stat; shared memory is not among them
 
 
-_MEMBERSHIPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_CGROUPS = (
-    _Cgroup(
-        "", "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
-    ),
-    _Cgroup(
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
-)
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CACHES_V1 = ("total_active_file", "total_inactive_file")
+_CACHES_V2 = ("active_file", "inactive_file", "slab_reclaimable")
+_CGROUPS = {  # by the controller, as /proc/self/cgroup names it
+    "memory": _Cgroup("memory.limit_in_bytes", "memory.usage_in_bytes", _CACHES_V1),
+    "": _Cgroup("memory.max", "memory.current", _CACHES_V2),
+}
 
 
 def check_limit(limit: int) -> int:
+    """Check a user's `memory_limit`. The default stays known as the default."""
     return limit if isinstance(limit, _DefaultLimit) else check_count("memory_limit", limit)
 
 
@@ -50,7 +49,7 @@ def limit_for_chunks(limit: int, devices: Iterable[torch.device]) -> int:
     It is a power of two, so that a little more or less room seldom changes chunks and rounding.
     """
     cards = set()
-    for device in devices:
+    for device in devices:  # lazily, as on a CPU the first weight settles it
         if not isinstance(limit, _DefaultLimit) or not (device in cards or _has_own_memory(device)):
             return limit
         cards.add(device)
@@ -59,6 +58,7 @@ def limit_for_chunks(limit: int, devices: Iterable[torch.device]) -> int:
 
 
 def available_bytes(device: torch.device) -> int:
+    """How much can still be allocated for work on a device, counting what caches would give up."""
     if _has_own_memory(device):
         module = torch.get_device_module(device)
         cached = module.memory_reserved(device) - module.memory_allocated(device)
@@ -67,7 +67,11 @@ def available_bytes(device: torch.device) -> int:
 
 
 def require_memory(needed: int, device: torch.device, what: str, cure: str) -> None:
-    if needed > 2**24 and needed > (available := available_bytes(device)):
+    """Refuse to allocate `needed` bytes if they are not free. `what` and `cure` word the error."""
+    if needed <= 2**24:  # not worth the time that asking takes
+        return
+    available = available_bytes(device)
+    if needed > available:
         raise TooLargeError(
             f"{what} needs {needed:,} bytes ({needed / 1e9:,.1f} GB) of memory, but only "
             f"{available / 1e9:,.1f} GB are free on {device}. {cure}"
@@ -82,23 +86,21 @@ def _has_own_memory(device: torch.device) -> bool:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """Under each limit that holds for this process: a job's may be set on any ancestor."""
+    """The room under each limit that holds for this process: a job's may be on any ancestor."""
     try:
         lines = _MEMBERSHIPS.read_text().splitlines()
     except OSError:
         return
-    for _, controllers, path in (line.split(":", 2) for line in lines):
-        for kind in (kind for kind in _CGROUPS if kind.controller in controllers.split(",")):
-            own = Path(path.lstrip("/"))  # in a container only the last, the root, may exist
-            for folder in (_CGROUP_ROOT / kind.controller / each for each in (own, *own.parents)):
-                if (room := _room_in(folder, kind)) is not None:
-                    yield room
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for controller in _CGROUPS.keys() & controllers.split(","):
+            for folder in (group, *group.parents):  # in a container only the root may exist
+                with suppress(OSError, ValueError):  # no such group, or its limit is "max"
+                    yield _room_in(_CGROUP_ROOT / controller / folder, _CGROUPS[controller])
 
 
-def _room_in(folder: Path, kind: _Cgroup) -> int | None:
-    try:
-        left = int((folder / kind.limit).read_text()) - int((folder / kind.used).read_text())
-        sizes = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-        return left + sum(int(sizes.get(name, 0)) for name in kind.reclaimable)
-    except (OSError, ValueError):  # no such group, or its limit is "max"
-        return None
+def _room_in(folder: Path, kind: _Cgroup) -> int:
+    left = int((folder / kind.limit).read_text()) - int((folder / kind.used).read_text())
+    sizes = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+    return left + sum(int(sizes.get(name, 0)) for name in kind.reclaimable)

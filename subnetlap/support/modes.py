@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from .lock import released
 from .torch_internals import function_modes, set_function_modes
@@ -18,17 +19,18 @@ from .torch_internals import function_modes, set_function_modes
 _AUTOCAST_DEVICES = tuple(
     kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(kind)
 )
-_THREAD = threading.local()  # `.caller`: the modes that the outermost `own_modes` found
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class _Modes:
+    """Torch's thread-local settings at one moment."""
+
     inference: bool
     grad: bool
     autocast: tuple[tuple[bool, torch.dtype], ...]
-    functions: list[Any]
+    functions: list[TorchFunctionMode]
 
     @classmethod
     def current(cls) -> "_Modes":
@@ -56,20 +58,30 @@ class _Modes:
             torch.set_autocast_dtype(kind, dtype)
 
 
+class _ThreadState(threading.local):
+    """Has, in each thread, the modes that the outermost `own_modes` found."""
+
+    callers_modes: _Modes | None = None
+
+
+_THREAD = _ThreadState()
+
+
 @contextmanager
 def own_modes() -> Iterator[None]:
-    """Gradients on, inference mode and autocast off. Data is still read in the caller's modes."""
-    before, outermost = _Modes.current(), not hasattr(_THREAD, "caller")
+    """Turn gradients on, and inference mode and autocast off, except for the user's data code."""
+    before = _Modes.current()
+    outermost = _THREAD.callers_modes is None
     autocast = tuple((False, dtype) for _, dtype in before.autocast)
     try:
         if outermost:
-            _THREAD.caller = before
+            _THREAD.callers_modes = before
         with torch.inference_mode(False):
             replace(before, grad=True, autocast=autocast).set_all_but_inference()
             yield
     finally:
         if outermost:
-            vars(_THREAD).pop("caller", None)
+            _THREAD.callers_modes = None
         # A generator that holds this context may be closed when other function modes are on.
         replace(before, functions=function_modes()).set_all_but_inference()
 
@@ -77,24 +89,28 @@ def own_modes() -> Iterator[None]:
 def read_as_the_user(
     open_items: Callable[[], Iterator[Any]], adapt: Callable[[Any], Any] = lambda item: item
 ) -> Iterator[Any]:
-    """The adapted items, each made as if by the user's own loop: in their modes, with no lock."""
-    first = modes = getattr(_THREAD, "caller", None) or _Modes.current()
+    """Yield the adapted items, each made as by the user's loop: in their modes, with no lock."""
+    first = modes = _THREAD.callers_modes or _Modes.current()
+
+    def noting_modes(function: Callable[[], T]) -> T:
+        nonlocal modes
+        try:
+            return function()
+        finally:
+            modes = _Modes.current()
 
     def users_turn(function: Callable[[], T]) -> T:
-        def step() -> T:
-            nonlocal modes
-            try:
-                return function()
-            finally:
-                modes = _Modes.current()
-
         with released():
-            return modes.call(step)
+            return modes.call(lambda: noting_modes(function))
 
-    items, end = users_turn(open_items), object()
+    items = users_turn(open_items)
     adapted = map(adapt, items)
+    end = object()
     try:
-        while (item := users_turn(lambda: next(adapted, end))) is not end:
+        while True:
+            item = users_turn(lambda: next(adapted, end))
+            if item is end:
+                return
             yield item
     finally:
         if modes != first and isinstance(items, Generator):

@@ -1,7 +1,6 @@
 """Reading the numbers that users pass: scalars, sequences, arrays and tensors."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from ..errors import SubnetlapError
 from .devices import CPU
 
 
-def host_values(name: str, value: Any) -> Tensor:
+def host_values(name: str, value: object) -> Tensor:
     """A private float64 copy on the CPU of a number, sequence, array or tensor."""
     if isinstance(value, Tensor):
         value = value.detach().to(CPU).double().numpy()
@@ -21,21 +20,25 @@ def host_values(name: str, value: Any) -> Tensor:
         raise SubnetlapError(f"{name} must be a number or an array of numbers.") from error
 
 
-def check_values(name: str, value: Any) -> None:
-    """Refuse what is wrong for any subnet, so that no selector runs in vain."""
-    for item in (list(value.values()) or [[]]) if isinstance(value, Mapping) else [value]:
+def check_values(name: str, value: object) -> None:
+    """Refuse a prior or a noise that is wrong for any subnet, so that no selector runs in vain.
+
+    Values must be finite, and all but those of "prior_mean" positive.
+    """
+    items = list(value.values()) if isinstance(value, Mapping) else [value]
+    for item in items or [[]]:
         values = host_values(name, item).reshape(-1)
         if not len(values):
             raise SubnetlapError(f"{name} is empty; give one number, or one for each value.")
         positive = name != "prior_mean"
-        good = values.isfinite() & (values > 0) if positive else values.isfinite()
-        if not good.all():
+        bad = values[~values.isfinite() | ((values <= 0) & positive)]
+        if len(bad):
             need = "positive and finite" if positive else "finite"
-            raise SubnetlapError(f"{name} must be {need}; got {float(values[~good][0])}.")
+            raise SubnetlapError(f"{name} must be {need}; got {float(bad[0])}.")
 
 
-def as_values(name: str, value: Any) -> Tensor:
-    """Real numbers with examples on axis 0; a single number is one example."""
+def as_values(name: str, value: object) -> Tensor:
+    """Read numbers as float64 on the CPU, refusing NaN. A single number becomes one example."""
     try:
         dtype = None if isinstance(value, Tensor) else torch.float64
         values = torch.as_tensor(value, dtype=dtype, device=CPU).detach().double()

@@ -10,17 +10,20 @@ _ELEMENTS = 2**23
 
 
 def in_pieces(function: Callable[..., Any], row_elements: int, *tensors: Tensor | None) -> Any:
-    """`function(*tensors)`, which gives a tensor or a tuple, all with the rows on axis 0.
+    """Compute `function(*tensors)` a few rows at a time, and join the results.
 
+    It gives a tensor or a tuple, with the rows on axis 0, and needs `row_elements` for each row.
     A traced program takes all rows at once, as a loop would fix their number.
     """
-    step, first = max(1, _ELEMENTS // max(1, row_elements)), tensors[0]
+    step = max(1, _ELEMENTS // max(1, row_elements))
+    first = tensors[0]
     if first is None or torch.compiler.is_compiling() or first.shape[0] <= step:
         return function(*tensors)
-    pieces = [
-        function(*(None if each is None else each[start : start + step] for each in tensors))
-        for start in range(0, len(first), step)
-    ]
+    pieces = []
+    for start in range(0, len(first), step):
+        cut = [None if tensor is None else tensor[start : start + step] for tensor in tensors]
+        pieces.append(function(*cut))
     if isinstance(pieces[0], Tensor):
         return torch.cat(pieces)
-    return tuple(None if own[0] is None else torch.cat(own) for own in zip(*pieces, strict=True))
+    results = zip(*pieces, strict=True)
+    return tuple(None if parts[0] is None else torch.cat(parts) for parts in results)

@@ -14,7 +14,7 @@ Seed = int | torch.Generator | None
 
 
 def resolve_seed(seed: Seed) -> int:
-    """An integer as it is, the next one from a generator, or a fresh one for None."""
+    """Turn a user's seed into an integer: itself, a generator's next, or for None a fresh one."""
     if seed is None:
         return int(np.random.default_rng().integers(2**62))
     if isinstance(seed, torch.Generator):
@@ -24,26 +24,28 @@ def resolve_seed(seed: Seed) -> int:
 
 @contextmanager
 def generators_restored(devices: Collection[torch.device]) -> Iterator[None]:
-    """Afterwards torch's generators for the host and for these devices are as they were."""
+    """Leave torch's generators for the host and for these devices as they were."""
     with ExitStack() as stack:
-        kinds = {device.type for device in devices} - {"cpu"}
-        for kind in kinds or {"cpu"}:
-            own = [device for device in devices if kinds and device.type == kind]
-            stack.enter_context(torch.random.fork_rng(own, device_type=kind))
+        accelerators = [device for device in devices if device.type != "cpu"]
+        for kind in {device.type for device in accelerators} or {"cpu"}:  # each forks the host's
+            of_kind = [device for device in accelerators if device.type == kind]
+            stack.enter_context(torch.random.fork_rng(of_kind, device_type=kind))
         yield
 
 
 def generator_states(devices: Collection[torch.device]) -> list[bytes]:
-    """Of torch's generators for the host and for these devices. Any draw changes one."""
-    others = [torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"]
-    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *others)]
+    """The states of torch's generators for the host and these devices. Any draw changes one."""
+    states = [torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"]
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *states)]
 
 
 def generator(seed: Seed) -> np.random.Generator:
+    """A new NumPy generator for a user's seed."""
     return np.random.default_rng(resolve_seed(seed))
 
 
 def normal(rng: np.random.Generator, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Float64 standard normal draws, made on the host so that every device gets the same."""
     return send(torch.from_numpy(rng.standard_normal(shape)), device)
 
 

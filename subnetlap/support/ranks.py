@@ -23,7 +23,7 @@ _REPORT_SECONDS = 1.0
 class Ranks:
     """A process group, or for None this process alone. Every rank must make the same calls."""
 
-    def __init__(self, group: Any, model: Any) -> None:
+    def __init__(self, group: "dist.ProcessGroup | None", model: object) -> None:
         self.group = group
         if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise SubnetlapError(
@@ -35,6 +35,7 @@ class Ranks:
         self.device = next((weight.device for weight in weights), CPU)
 
     def gather(self, value: T) -> list[T]:
+        """Send a picklable value to all ranks, and return every rank's, in order."""
         if self.group is None:
             return [value]
         try:
@@ -44,9 +45,10 @@ class Ranks:
         values: list[Any] = [None] * dist.get_world_size(self.group)
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             dist.all_gather_object(values, sent, group=self.group)
-        for rank, each in enumerate(values):
-            if isinstance(each, str):
-                raise SubnetlapError(f"Rank {rank} could not send a value to the others: {each}")
+        for rank, got in enumerate(values):
+            if isinstance(got, str):
+                raise SubnetlapError(f"Rank {rank} could not send a value to the others: {got}")
+        # Each pickle is dropped as soon as it is read, since they may be large.
         return [pickle.loads(values.pop(0)) for _ in range(len(values))]
 
     def together(self, step: Callable[[], T]) -> T:
@@ -73,7 +75,8 @@ class Ranks:
             while self.gather(None)[leader]:
                 pass
 
-        result: Any = self.together(partial(self._lead, step) if self.rank == leader else follow)
+        role: Callable[[], Any] = partial(self._lead, step) if self.rank == leader else follow
+        result = self.together(role)
         return self.gather(result)[leader]
 
     def _lead(self, step: Callable[[], T]) -> T:
@@ -92,16 +95,15 @@ class Ranks:
                 done.set()
                 reports.result()
 
-    def require_same(self, what: str, cure: str, value: Any) -> None:
-        """Ranks that pass None have no opinion."""
-        known = [(rank, each) for rank, each in enumerate(self.gather(value)) if each is not None]
-        for rank, each in known[1:]:
-            if each != known[0][1]:
-                raise SubnetlapError(
-                    f"Ranks {known[0][0]} and {rank} have different {what}; {cure}."
-                )
+    def require_same(self, what: str, cure: str, value: object) -> None:
+        """Refuse on every rank if two have different values. Those that pass None are not asked."""
+        values = {rank: got for rank, got in enumerate(self.gather(value)) if got is not None}
+        first = min(values, default=0)
+        for rank, got in values.items():
+            if rank != first and got != values[first]:
+                raise SubnetlapError(f"Ranks {first} and {rank} have different {what}; {cure}.")
 
-    def real_examples(self, data: Any) -> int | None:
+    def real_examples(self, data: object) -> int | None:
         """How many of this rank's examples come before a DistributedSampler's padding."""
         if self.group is None:
             return None
@@ -112,4 +114,5 @@ class Ranks:
         return None
 
     def sum_in_place(self, tensor: torch.Tensor) -> None:
+        """Replace a tensor by its sum over the ranks. There must be a process group."""
         dist.all_reduce(tensor, group=self.group)

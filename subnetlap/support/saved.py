@@ -21,6 +21,6 @@ class Saved:
         return self.tensors[name]
 
     def under(self, stem: str) -> "Saved":
-        """The tensors whose names begin with `stem`, without it."""
-        own = {k.removeprefix(stem): v for k, v in self.tensors.items() if k.startswith(stem)}
-        return Saved(self.header, own)
+        """The same header, with the tensors whose names begin with `stem`, renamed without it."""
+        names = [name for name in self.tensors if name.startswith(stem)]
+        return Saved(self.header, {name.removeprefix(stem): self.tensors[name] for name in names})

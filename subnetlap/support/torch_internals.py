@@ -1,7 +1,7 @@
 """Every private or undocumented part of torch that the package relies on.
 
-tests/test_torch_internals.py checks each against the installed torch, and that no other module
-touches one.
+tests/support/test_torch_internals.py checks each against the installed torch, and that no other
+module touches one.
 """
 
 import sys
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec as TreeSpec
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
@@ -30,14 +31,17 @@ PACK_SEQUENCE = torch._pack_padded_sequence  # what `pack_padded_sequence` calls
 
 
 class Convertible(nn.Module):
-    """`.to()`, `.half()` and their like reach a module inside another only through `_apply`."""
+    """A module that has a say in how `.to()`, `.half()` and their like convert its tensors.
+
+    Those reach a module inside another only through `_apply`.
+    """
 
     def conversion(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """What is done to its own and its children's tensors, in place of `function`."""
+        """The function to apply to this module's and its children's tensors, for torch's one."""
         return function
 
     def converted(self) -> None:
-        """Called afterwards."""
+        """A hook that runs after every conversion."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         nn.Module._apply(self, self.conversion(fn), recurse)
@@ -46,7 +50,7 @@ class Convertible(nn.Module):
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The live table, which unlike `setattr` takes any tensor. An absent parameter is None."""
+    """A module's live table of parameters, which unlike `setattr` takes any tensor, or None."""
     return module._parameters
 
 
@@ -56,25 +60,22 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """The live table. An absent buffer is None."""
+    """A module's live table of buffers. An absent buffer is None."""
     return module._buffers
 
 
 def non_persistent_buffers(module: nn.Module) -> set[str]:
+    """The names of a module's own buffers that its state dict leaves out."""
     return module._non_persistent_buffers_set
 
 
-def own_child(module: nn.Module, name: str) -> nn.Module | None:
-    """Unlike `getattr`, this is never forwarded to a wrapped module."""
-    children = module._modules  # TorchScript's table has no `get`
-    return children[name] if name in children else None  # noqa: SIM401
-
-
 def is_batch_norm(module: nn.Module) -> bool:
+    """Whether a module is a batch norm of any kind."""
     return isinstance(module, _BatchNorm)
 
 
 def is_quantised(module: nn.Module) -> bool:
+    """Whether a module is one of torch's quantised layers."""
     return "quantized" in type(module).__module__
 
 
@@ -98,12 +99,12 @@ def script_argument_counts(module: nn.Module) -> tuple[int, int]:
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often it has been changed in place. Inference tensors do not count that."""
+    """How often a tensor has been changed in place. Inference tensors do not count that."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def base_of(view: Tensor) -> Tensor | None:
-    """The tensor that it is a view of."""
+    """The tensor that `view` is a view of, or None if it is no view."""
     return view._base
 
 
@@ -116,17 +117,18 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def compiler_is_loaded() -> bool:
-    """If not, nothing was compiled. Loading it is slow."""
+    """Whether torch.compile has been imported, which is slow. If not, nothing was compiled."""
     return "torch._dynamo" in sys.modules
 
 
-def function_modes() -> list[Any]:
+def function_modes() -> list[TorchFunctionMode]:
     """This thread's torch function modes, the outermost first."""
     depth = torch._C._len_torch_function_stack()
     return [torch._C._get_function_stack_at(level) for level in range(depth)]
 
 
-def set_function_modes(modes: Sequence[Any]) -> None:
+def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
+    """Replace this thread's stack of torch function modes."""
     while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
     for mode in modes:
@@ -134,24 +136,27 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 
 
 def float32_precision(backend: str, operation: str) -> str:
-    """The public properties do not reach every flag in every release."""
+    """Read a flag of float32 precision. The public properties miss some, in some releases."""
     return torch._C._get_fp32_precision_getter(backend, operation)
 
 
 def set_float32_precision(backend: str, operation: str, precision: str) -> None:
+    """Set a flag that `float32_precision` reads."""
     torch._C._set_fp32_precision_setter(backend, operation, precision)
 
 
 def in_function_transform() -> bool:
-    """Inside `torch.func.grad`, `vmap` or their like."""
+    """Whether this runs inside `torch.func.grad`, `vmap` or their like."""
     return torch._C._are_functorch_transforms_active()
 
 
 def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on."""
     return forward_ad._current_level >= 0
 
 
 def in_reentrant_checkpoint() -> bool:
+    """Whether this runs inside the forward pass of a checkpoint with `use_reentrant=True`."""
     frame = currentframe()
     while frame is not None and frame.f_code is not CheckpointFunction.forward.__code__:
         frame = frame.f_back
@@ -164,11 +169,12 @@ UNHELPFUL_WARNINGS = (".*performance drop.*", ".*torch.jit.script.*")  # both fr
 
 
 def is_mixed_tf32_flags(error: RuntimeError) -> bool:
-    """From reading the older `allow_tf32`, as `cudnn.flags` does, when the newer flags differ."""
+    """Whether an error is from reading the older `allow_tf32` when the newer flags differ."""
     return "allow_tf32" in str(error) and "cuDNN" in str(error)
 
 
 def is_failed_view(error: RuntimeError) -> bool:
+    """Whether an error is from `.view` on a tensor whose strides do not allow it."""
     return "view" in str(error)
 
 
@@ -176,7 +182,8 @@ def is_failed_view(error: RuntimeError) -> bool:
 
 LEAF_NODE = "AccumulateGrad"
 REENTRANT_CHECKPOINT_NODE = "CheckpointFunctionBackward"
-SIGMOID_NODE, SOFTMAX_NODE = "Sigmoid", "Softmax"
+SIGMOID_NODE = "Sigmoid"
+SOFTMAX_NODE = "Softmax"
 NORMALISING_NODES = (SOFTMAX_NODE, "Div", "Exp")  # what a softmax ends in, also one written out
 MASKED_FILL_NODE = "MaskedFill"
 MISBATCHED_NODES = ("Cdist", "AsStridedScatter")  # under vmap they are wrong, with no error
@@ -217,7 +224,7 @@ def nodes_behind(outputs: Tensor) -> Iterator[tuple[str, Node]]:
                 stack.append(parent)
 
 
-def asks_for_node(func: Any) -> bool:
+def asks_for_node(func: object) -> bool:
     """Whether a function mode was handed a read of `.grad_fn`."""
     return getattr(func, "__self__", None) is Tensor.grad_fn
 
@@ -227,17 +234,18 @@ def leaf_of(node: Any) -> Tensor:
     return node.variable
 
 
-def custom_function_of(node: Any) -> type | None:
+def custom_function_of(node: Node) -> type | None:
     """The `autograd.Function` that made the node, if one did."""
     return vars(type(node))["_forward_cls"] if isinstance(node, BackwardCFunction) else None
 
 
 def lacks_derivative(node: Node) -> bool:
+    """Whether the node's operation has no derivative in torch."""
     return "NotImplemented" in node.name()
 
 
 def may_cut_first_axis(node: Node) -> bool:
-    """For CUTTING_NODES. Those that work on several axes at once record none, and so may."""
+    """Whether one of CUTTING_NODES may work on axis 0. One on several axes records none."""
     return getattr(node, "_saved_dim", 0) == 0
 
 
@@ -249,4 +257,5 @@ def pooling_windows(node: Any) -> tuple[Any, ...] | None:
 
 
 def pooled_input(node: Any) -> Tensor:
+    """The input that a max pooling's node has saved."""
     return node._saved_self.detach()

@@ -87,8 +87,7 @@ def test_pytree():
 @pytest.mark.parametrize("wrap", [lambda module: module, torch.jit.script], ids=["eager", "script"])
 def test_module_tables_are_live(wrap):
     model = wrap(nn.Sequential(nn.BatchNorm1d(2)).eval())
-    assert internals.own_child(model, "absent") is None
-    norm = internals.own_child(model, "0")
+    (norm,) = model.children()
     internals.own_parameters(norm)["bias"] = torch.full((2,), 5.0)
     internals.own_buffers(norm)["running_mean"] = torch.ones(2)
     assert model(torch.ones(1, 2)).tolist() == [[5, 5]]
@@ -186,7 +185,7 @@ def test_compiled_child_and_compiler_is_loaded():
     layer = nn.Linear(1, 1)
     compiled = torch.compile(layer, backend="eager")
     assert internals.compiler_is_loaded()
-    assert internals.own_child(compiled, internals.COMPILED_CHILD) is layer
+    assert dict(compiled.named_children()) == {internals.COMPILED_CHILD: layer}
 
 
 def test_is_batch_norm():
