@@ -189,7 +189,7 @@ class SubnetGGN(_Backend, GGNInterface):
         if not self._has_root:
             return super().kron(x, y, N, **kwargs)
         with self._open(x, y, by_layer=True) as (session, batch):
-            observed = self.labels.observed(y, _layout(session, batch).positions)
+            observed = self._observed(y, _layout(session, batch).positions)
             device, outputs = float64_device(session.sandbox.device), []
             sums = KronSums(session.parts, device, observed)
             for chunk in _chunks(
@@ -242,7 +242,7 @@ class SubnetGGN(_Backend, GGNInterface):
         slopes = torch.stack(
             [likelihood.output_gradient(f, likelihood.sample(f)) for _ in draws], -2
         )
-        slopes = slopes * self.labels.observed(y, f.shape[1:-1].numel()).reshape(
+        slopes = slopes * self._observed(y, f.shape[1:-1].numel()).reshape(
             *f.shape[:-1], 1, 1
         )
         slopes = to_float64(slopes) / math.sqrt(len(draws))
