@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from inspect import CO_GENERATOR
 from itertools import count
 from threading import Event, Thread
 
@@ -85,8 +86,10 @@ def test_an_interrupt_anywhere_leaves_no_change_and_no_lock(event):
         steps = count(1)
 
         def interrupt(frame, kind, _):
+            # Raised as a generator resumes, it would skip the `finally` that a real one meets.
+            resumes = kind == "call" and frame.f_code.co_flags & CO_GENERATOR
             is_step = frame.f_code.co_filename == lock.__file__ and kind == event
-            if is_step and next(steps) == stop:
+            if is_step and not resumes and next(steps) == stop:
                 raise KeyboardInterrupt
 
         with suppress(KeyboardInterrupt):
@@ -102,4 +105,4 @@ def test_an_interrupt_anywhere_leaves_no_change_and_no_lock(event):
     while is_interrupted(stop):
         assert marks == [] and other_thread_gets_the_lock(), stop
         stop += 1
-    assert stop > 20
+    assert stop > 15
