@@ -255,7 +255,8 @@ class _RepeatedDot(_Function):
             # A backward pass that is differentiated in turn needs every repeat of x as well.
             rows = x if torch.is_grad_enabled() else _once(x)
             summed = cotangent.sum_to_size(*rows.shape[:3], cotangent.shape[3])
-            in_matrix = rows.reshape(-1, len(matrix)).T.to(summed) @ summed.flatten(0, 2)
+            summed = summed.reshape(-1, matrix.shape[1])  # `flatten` has no batching rule
+            in_matrix = rows.reshape(-1, len(matrix)).T.to(summed) @ summed
         return in_x, in_matrix
 
     @staticmethod
