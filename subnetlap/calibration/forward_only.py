@@ -16,7 +16,7 @@ from ..jacobians.outer import OuterProducts
 from ..jacobians.rows import Block, Rows
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout
-from ..novelty.scores import is_flat
+from ..novelty.features import is_flat
 from ..posterior.state import FitState
 from ..prediction.closed_form.finding import last_among
 from ..prediction.closed_form.last_layer import LastLayerReader, Moments

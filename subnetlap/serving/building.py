@@ -13,7 +13,6 @@ from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields
 from ..likelihoods.served import served_link
 from ..model.fingerprint import Fingerprint
-from ..model.interceptor import intercepting
 from ..model.isolation import exact_autograd, modules_restored
 from ..model.layout import OutputLayout
 from ..posterior.state import FitState
@@ -186,17 +185,14 @@ def _layout(state: FitState, session: Session, batch: Batch) -> OutputLayout:
 
 
 def _disagreement(module: nn.Module, batch: Batch, wanted: Mapping[str, Tensor]) -> str | None:
-    """The second call would show what the first left behind in the model.
-
-    Under a function mode it is all torch's, as for a large request; the first may be NumPy's.
-    """
+    """The second call would show what the first left behind in the model."""
 
     def call() -> Fields:
         args, kwargs = batch.clone().arguments()
         return module(*args, **kwargs)
 
     with exact_autograd(list(module.parameters())), modules_restored(module):
-        results = [call(), intercepting(lambda func, args, kwargs: func(*args, **kwargs), call)]
+        results = [call(), call()]
     rounding = max(torch.finfo(w.dtype).eps for w in module.parameters() if w.is_floating_point())
     tolerance = max(2e-3, 16 * rounding)
     for result in results:

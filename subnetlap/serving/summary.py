@@ -1,22 +1,20 @@
 """From what a forward pass showed, to the tensors of a prediction."""
 
+from copy import deepcopy
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..likelihoods.links.base import Fields
 from ..likelihoods.served import ServedLink
 from ..model.layout import OutputLayout
-from ..novelty.scores import Novelty, NoveltyFeatures, as_field, is_flat, share_of_prior
+from ..novelty.combined import Novelty
+from ..novelty.features import NoveltyFeatures, as_field, is_flat, share_of_prior
 from ..prediction.closed_form.last_layer import LastLayerReader, Moments
 from ..prediction.closed_form.tail import Trace
 from ..structures.last_layer import log_sizes
 from ..support.buffers import Constants
 from ..support.devices import at_least_float32, convert, to_float64
-from ..support.torch_internals import own_children
-from . import few_rows
-from .novelty import ServedNovelty
 
 
 class Seen(NamedTuple):
@@ -37,30 +35,17 @@ class Summary(Constants):
     ) -> None:
         super().__init__()
         self.class_dim, self.link, self.last_layer = class_dim, link, last_layer
-        self.novelty = None if novelty is None else ServedNovelty(novelty)
-        self.takes_few_rows = last_layer is not None and few_rows.fits(link, last_layer)
+        self.novelty = deepcopy(novelty)
 
     def layout_of(self, outputs: Tensor) -> OutputLayout:
         return self.link.likelihood.layout(tuple(outputs.shape[1:]), None, self.class_dim)
 
     def forward(self, seen: Seen) -> Fields:
         outputs = seen.trace.tensor
-        if (found := self._of_few_rows(seen)) is not None:
-            return found
         f = (layout := self.layout_of(outputs)).fold(to_float64(outputs))
         found = (self._plain if self.novelty is None else self._calibrated)(seen, f, layout)
         dtype = at_least_float32(outputs.dtype)
         return {name: convert(value, outputs.device, dtype) for name, value in found.items()}
-
-    def _of_few_rows(self, seen: Seen) -> Fields | None:
-        trace, rows, lengths = seen
-        if not self.takes_few_rows or torch.compiler.is_compiling() or rows is None:
-            return None
-        if trace.is_untouched and lengths is None:
-            own = own_children(self)
-            head = own_children(own["last_layer"])["head"]
-            return few_rows.predicted(trace.tensor, rows, head, own["link"], own.get("novelty"))
-        return None
 
     def _plain(self, seen: Seen, f: Tensor, layout: OutputLayout) -> Fields:
         likelihood, last = self.link.likelihood, self.last_layer
@@ -89,7 +74,7 @@ class Summary(Constants):
         assert self.novelty is not None and moments.sizes is not None
         scores = moments.score if seen.lengths is None else log_sizes(to_float64(seen.lengths))
         signs = NoveltyFeatures.of(likelihood, layout, f, moments.sizes[1:], scores)
-        novelty = self.novelty(torch.cat([signs.scores, signs.profile], dim=1), signs.classes)
+        novelty = self.novelty(signs)
         by_position = novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)
         spread = moments.spreads(likelihood, slice(1))[0]
         linked = self.link.adjusted(f, spread, by_position, layout)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import subnetlap as sl
-from subnetlap.novelty import scores as novelty
+from subnetlap.novelty import combined as novelty
 from tests.helpers.problems.calibration import STRUCTURES, Problem, assert_same
 
 
@@ -32,7 +32,7 @@ def test_each_layers_scores(monkeypatch):
     calibrated, seen, score = laplace.calibrate([(x, y % 3)]), [], novelty.Novelty.__call__
     monkeypatch.setattr(novelty.Novelty, "__call__", lambda *a: seen.append(a[1]) or score(*a))
     calibrated.predict(new)
-    assert torch.allclose(seen[0].profile[:, :4], torch.cat([conv, head], dim=1), atol=1e-4)
+    assert torch.allclose(seen[0].layers.flatten(1), torch.cat([conv, head], dim=1), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["classification", "positions", "regression"])

@@ -9,7 +9,6 @@ import subnetlap as sl
 from subnetlap.structures import last_layer as heads
 from subnetlap.structures.kron import sizes, structure
 from subnetlap.support import pieces
-from tests.helpers.operations import Operations
 from tests.helpers.problems.serving import (
     ByHand,
     Net,
@@ -36,7 +35,7 @@ def check(laplace, x, kind=None):
     wanted = laplace.predict(x)
     with torch.inference_mode():  # so no backward pass
         assert_same(module(x), wanted)
-    assert_same(module(x.clone().requires_grad_()), wanted)  # in torch
+    assert_same(module(x.clone().requires_grad_()), wanted)
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
@@ -125,7 +124,7 @@ def test_stored_rows_stay_in_data_space(monkeypatch, step):
     monkeypatch.setattr(heads, "_FEW_WEIGHTS", 0)
     model, x = Net(), torch.randn(6, 4)
     laplace = fitted(model, x, subnet=head(model, step), structure="gram", prior_precision=0.1)
-    check(laplace, torch.randn(5, 4), "GramHead")
+    check(laplace, torch.randn(5, 4), "GramForm")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +132,7 @@ def test_stored_rows_stay_in_data_space(monkeypatch, step):
     [
         ("classification", log_softmax, False, "TriangularHead"),
         ("classification", None, True, "MarginalHead"),
-        ("classification", log_softmax, True, "DenseHead"),
+        ("classification", log_softmax, True, "DenseForm"),
         ("regression", torch.tanh, True, "MarginalHead"),
     ],
 )
@@ -149,10 +148,10 @@ def test_a_large_dense_posterior_keeps_what_is_read(
 
 def test_weights_of_one_class_among_many():
     model, x = Net(9), torch.randn(20, 4)
-    check(fitted(model, x, subnet=head(model)[6:12]), x, "DenseHead")
+    check(fitted(model, x, subnet=head(model)[6:12]), x, "DenseForm")
 
 
-@pytest.mark.parametrize("step, kind", [(1, "KronHead"), (2, "DiagonalHead")])
+@pytest.mark.parametrize("step, kind", [(1, "KronForm"), (2, "DiagonalHead")])
 def test_sketched_factors_and_a_diagonal_block_in_pieces(monkeypatch, step, kind):
     monkeypatch.setattr(structure, "largest_whole_order", lambda _: sizes._RANKS[0] // 6)
     monkeypatch.setattr(pieces, "_ELEMENTS", 2000)
@@ -176,21 +175,16 @@ def test_a_moved_mean_becomes_the_weights_where_that_is_exact(tail):
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-def test_a_small_request_ends_in_numpy_and_a_bad_row_stays_its_own(calibrated):
+def test_a_bad_row_stays_its_own(calibrated):
     model, x = Net(), torch.randn(40, 4)
     module = fitted(model, x, subnet=head(model), calibrated=calibrated).to_module()
     wanted, spoilt = module(x[:3]), x[:3].index_fill(0, torch.tensor(2), torch.nan)
-    with Operations() as alone:
-        model(x[:3])
-    with Operations() as served:
-        module(x[:3])
-    assert len(served.ran) < len(alone.ran) + 25  # of about a hundred, if all is torch's
     for name, values in module(spoilt).items():
         assert values[2].isnan().all()
         torch.testing.assert_close(values[:2], wanted[name][:2])
 
 
-def test_nothing_that_follows_torch_misses_a_small_request():
+def test_function_transforms_follow_the_module():
     model, other, x = Net(), Net(), torch.randn(40, 4)
     laplace, second = (fitted(m, x, subnet=head(m), calibrated=True) for m in (model, other))
     module = laplace.to_module()

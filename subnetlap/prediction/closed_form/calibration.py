@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Self
 
 from ...likelihoods.links.adjustment import Adjustment
-from ...novelty.scores import Novelty
+from ...novelty.combined import Novelty
 from ...posterior.state import FitState
 from ...subnet import parts_of
 from ...support.saved import Saved
@@ -26,8 +26,9 @@ class ForwardOnly:
 
     def saved(self) -> Saved:
         own = {"layers": self.layers, "last": self.last, "ridge": self.ridge, "noise": self.noise}
-        tensors = {_STEM + name: tensor for name, tensor in self.novelty.saved().items()}
-        return Saved({_KEY: own | asdict(self.adjustment)}, tensors)
+        novelty = Novelty.saved(self.novelty)
+        tensors = {_STEM + name: tensor for name, tensor in novelty.tensors.items()}
+        return Saved({_KEY: {**own, **asdict(self.adjustment), **novelty.header}}, tensors)
 
     @classmethod
     def restore(cls, saved: Saved, state: FitState) -> Self | None:
@@ -38,5 +39,5 @@ class ForwardOnly:
         if not layers or not known.issuperset([*layers, last]):
             raise KeyError(_KEY)
         by = Adjustment(*(float(header[each.name]) for each in fields(Adjustment)))
-        novelty = Novelty.restore(saved.under(_STEM), state.curvature.device)
+        novelty = Novelty.restore(Saved(header, saved.under(_STEM).tensors), state.curvature.device)
         return cls(layers, last, float(header["ridge"]), float(header["noise"]), by, novelty)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...model.layout import OutputLayout
 from ...model.unwrapping import innermost
-from ...novelty.scores import is_flat
+from ...novelty.features import is_flat
 from .layer_scores import LayerScorer, Use
 from .products import product_of
 from .tail import Tail
