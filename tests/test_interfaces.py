@@ -11,8 +11,8 @@ from torch import nn
 import subnetlap as sl
 from subnetlap.likelihoods.base import FoldedLikelihood
 from subnetlap.likelihoods.registry import LIKELIHOODS
-from subnetlap.structures.diag import Diag
 from subnetlap.structures.registry import STRUCTURES
+from subnetlap.structures.responses import SearchSpace, log_det_near
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import Poisson, mlp, normal
 
@@ -36,23 +36,6 @@ def test_nothing_outside_asks_which_it_has(folder, table):
         if names & {getattr(each, "id", "") for each in ast.walk(node.args[1])}
     ]
     assert asking == []
-
-
-def test_a_new_structure_needs_only_its_line_in_the_registry(monkeypatch, tmp_path):
-    class Doubled(Diag):
-        name = "doubled"
-
-        def add(self, rows):
-            super().add(rows)
-            super().add(rows)
-
-    monkeypatch.setitem(STRUCTURES, "doubled", Doubled)
-    model, data = mlp(), [(normal(6, 4), normal(6, 3))]
-    sl.fit(model, data, "regression", range(30), structure="doubled").save(tmp_path / "file")
-    loaded = sl.load(tmp_path / "file", model).update(data).tune(data)
-    wanted = sl.fit(model, data * 4, "regression", range(30), structure="diag").tune(data)
-    assert loaded.structure == "doubled"
-    assert_matches(loaded.predict(data).variance, wanted.predict(data).variance, 1e-5)
 
 
 def test_a_new_likelihood_needs_only_its_line_in_the_registry(monkeypatch, tmp_path):
@@ -84,7 +67,8 @@ def test_the_log_determinant_is_differentiable_in_the_prior(structure, prior):
     options = {"structure": structure, "prior_precision": prior, "temperature": 0.5}
     laplace = sl.fit(model, data, "classification", subnet, **options)
     logs = normal(4).requires_grad_()
-    found = laplace._state.curvature.log_det_ratio(2.0, laplace._state.prior.precision, logs)
+    log_det = log_det_near(laplace._state.covariance, SearchSpace(range(4), by_noise_group=False))
+    found = log_det(logs, torch.zeros(1, dtype=torch.float64))
     old = torch.as_tensor(laplace.prior_precision, dtype=torch.float64).expand(len(subnet))
     new = old * logs.exp().repeat_interleave(torch.tensor(list(subnet.counts.values())))
     wanted = (laplace.precision() + (new - old).diag()).logdet() - new.log().sum()

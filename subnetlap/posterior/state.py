@@ -14,6 +14,7 @@ from ..model.known_inputs import KnownInputs
 from ..model.output_probe import OutputProbe
 from ..model.output_reader import OutputReader
 from ..structures.base import Covariance, Structure
+from ..structures.noise_groups import by_noise_group
 from ..subnet import Subnet
 from .curvature import CurvatureSpec
 from .prior import Prior
@@ -123,7 +124,7 @@ class FitState:
         )
         return replace(
             self.with_likelihood(new),
-            curvature=self.curvature.reweighted(gains.flatten()),
+            curvature=by_noise_group(self.curvature).reweighted(gains.flatten()),
             totals=totals,
             residual_squares=squares,
         )

@@ -6,27 +6,29 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..jacobians.products import Weights, column_squares, kernel_of_all, self_product
+from ..jacobians.products import Weights, column_squares, self_product
 from ..jacobians.rows import Factored, Rows, materialise
 from ..subnet import TensorPart
-from ..support.devices import CPU, to_float64
+from ..support.devices import to_float64
 from ..support.memory import require_memory
-from ..support.saved import Saved
-from .base import Covariance, sums_by_tensor
-from .factorise import sweep_ridges
+from .base import sums_by_tensor
+from .blocks import BlockCovariance
+from .factorise import kernel_between, sweep_ridges
 from .per_weight import PerWeight
-from .response import Response, SearchSpace, block_response
 from .summed import Summed
 
 _SLAB_ELEMENTS = 2**19  # of float64 rows at once in a sweep
 
 
 class Diag(Summed):
+    """The diagonal of the curvature, (S,)."""
+
     name = "diag"
+    row_bytes = 0
 
     def __init__(self, parts: Sequence[TensorPart], device: torch.device) -> None:
         super().__init__(parts, device)
-        self.require_room(self.size, device, 0)
+        self.require_room(self.size, device, examples=0)
         self.values = torch.zeros(self.size, dtype=torch.float64, device=device)
 
     @classmethod
@@ -39,9 +41,9 @@ class Diag(Summed):
             columns = part.to(self.device).columns
             self.values[columns] += column_squares(block).to(self.device)
 
-    def add_by_output(self, rows: Rows, outputs: Sequence[int]) -> None:
+    def add_by_noise_group(self, rows: Rows, groups: Sequence[int]) -> None:
         for index in range(len(rows.parts)):  # so that one tensor's rows exist at a time
-            super().add_by_output(rows.of_tensor(index), outputs)
+            super().add_by_noise_group(rows.of_tensor(index), groups)
 
     def dense(self) -> Tensor:
         return self.values.diag()
@@ -55,15 +57,13 @@ class Diag(Summed):
     def covariance(self, scale: float, prior: PerWeight) -> "DiagCovariance":
         return DiagCovariance(self, scale, prior)
 
-    def saved(self) -> Saved:
-        return Saved({}, {"curvature": self.values})
 
-    def restore(self, saved: Saved, model_device: torch.device) -> None:
-        self.values.copy_(saved.shaped("curvature", self.size))
+class DiagCovariance(BlockCovariance):
+    """One variance for each weight."""
 
-
-class DiagCovariance(Covariance[Diag]):
+    curvature: Diag
     scale_free = ("values",)
+    row_bytes = 0
 
     @cached_property
     def values(self) -> Tensor:
@@ -72,67 +72,55 @@ class DiagCovariance(Covariance[Diag]):
 
     @cached_property
     def variances(self) -> Tensor:
+        """The diagonal of Ω⁻¹."""
         return self.deviations.square() / (self.values + self.ridge) / self.scale
 
-    def log_det_ratio(self) -> float:
-        return float((self.values / self.ridge).log1p().sum())
+    def _matmul(self, vectors: Tensor) -> Tensor:
+        return vectors * self.variances
+
+    def _precision_matmul(self, vectors: Tensor) -> Tensor:
+        return vectors / self.variances
+
+    def _root_matmul(self, vectors: Tensor) -> Tensor:
+        return vectors * self.variances.sqrt()
+
+    def eigenvalues(self) -> tuple[Tensor, Tensor]:
+        return self.values, self.values.new_ones(()).expand_as(self.values)
 
     def effective_parameters(self) -> Tensor:
         return sums_by_tensor(self.curvature.parts, self.values / (self.values + self.ridge))
 
-    def effective_parameters_by_output(self) -> Tensor:
-        traces = [share.values @ self.variances for share in self.curvature.shares]
-        return self.scale * torch.stack(traces).to(CPU)
+    def between(self, rows: Sequence[Rows], other_rows: Sequence[Rows] | None = None) -> Tensor:
+        return kernel_between(rows, other_rows, self._variances_by_tensor(rows[0]))
 
-    def response(self, freedom: SearchSpace, width: int, room: int) -> Response:
-        return block_response(self, freedom, width, room)
+    def diagonal_blocks(self, rows: Rows, size: int) -> Tensor:
+        return self_product(rows, size, self._variances_by_tensor(rows))
 
     @property
     def blocks(self) -> list[list[int]]:
         return [[index] for index in range(len(self.curvature.parts))]
 
-    def eigenvalues(self) -> tuple[Tensor, Tensor]:
-        return self.values, self.values.new_ones(()).expand_as(self.values)
+    def sweep_by_block(self, rows: Rows, size: int, ridges: Tensor) -> Iterator[Tensor]:
+        for index, relative_variance in enumerate(self.relative_variances.on(self.device)):
+            yield self._sweep_tensor(rows.of_tensor(index), relative_variance, size, ridges)
 
-    @property
-    def row_bytes(self) -> int:
-        return 0
+    def _sweep_tensor(
+        self, rows: Rows, relative_variance: float | Tensor, size: int, ridges: Tensor
+    ) -> Tensor:
+        block = materialise(rows.blocks[0])
+        values = self.values[rows.parts[0].to(self.device).columns]
+        if isinstance(block, Factored):
+            rows = rows.with_blocks([block])
+            variances = (relative_variance / (values + ridge) for ridge in ridges)
+            return torch.stack([self_product(rows, size, [each]) for each in variances])
+        deviations = (values.new_ones(()) * relative_variance).sqrt().expand_as(values)
+        total = values.new_zeros(())
+        step = max(64, _SLAB_ELEMENTS // len(rows))
+        for start in range(0, len(values), step):
+            slab = slice(start, start + step)
+            coordinates = to_float64(block.values[..., slab]).flatten(0, 1) * deviations[slab]
+            total = total + sweep_ridges(coordinates, values[slab], size, ridges)
+        return total
 
-    def diagonal_blocks(self, rows: Rows, group: int) -> Tensor:
-        return self_product(rows, group, _by_part(rows, self.variances))
-
-    def sweep(self, rows: Rows, group: int, ridges: Tensor) -> Tensor:
-        return sum(self.sweep_by_block(rows, group, ridges), ridges.new_zeros(()))
-
-    def sweep_by_block(self, rows: Rows, group: int, ridges: Tensor) -> Iterator[Tensor]:
-        for index, spread in enumerate(self.relative_variances.on(self.device)):
-            own, columns = rows.of_tensor(index), rows.parts[index].to(self.device).columns
-            block, values = materialise(own.blocks[0]), self.values[columns]
-            if isinstance(block, Factored):
-                own = own.with_blocks([block])
-                yield torch.stack(
-                    [self_product(own, group, [spread / (values + ridge)]) for ridge in ridges]
-                )
-                continue
-            deviations = (values.new_ones(()) * spread).sqrt().expand_as(values)
-            total, step = values.new_zeros(()), max(64, _SLAB_ELEMENTS // len(rows))
-            for some in (slice(start, start + step) for start in range(0, len(values), step)):
-                coordinates = to_float64(block.values[..., some]).flatten(0, 1) * deviations[some]
-                total = total + sweep_ridges(coordinates, values[some], group, ridges)
-            yield total
-
-    def precision_matmul(self, vector: Tensor) -> Tensor:
-        return vector / self.variances
-
-    def matmul(self, vector: Tensor) -> Tensor:
-        return vector * self.variances
-
-    def between(self, segments: Sequence[Rows]) -> Tensor:
-        return kernel_of_all(segments, _by_part(segments[0], self.variances))
-
-    def root_matmul(self, noise: Tensor) -> Tensor:
-        return noise * self.variances.sqrt()
-
-
-def _by_part(rows: Rows, variances: Tensor) -> Weights:
-    return [variances[part.to(variances.device).columns] for part in rows.parts]
+    def _variances_by_tensor(self, rows: Rows) -> Weights:
+        return [self.variances[part.to(self.device).columns] for part in rows.parts]

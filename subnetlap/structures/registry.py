@@ -17,19 +17,22 @@ STRUCTURES: dict[str, type[Structure]] = {
 
 
 def require_room(name: str, size: int, device: torch.device, examples: int) -> None:
-    """`name` may be "auto"; `examples` is 0 where their number is unknown."""
-    STRUCTURES[_resolved(name, size, examples)].require_room(size, device, examples)
+    """Refuse a structure that cannot fit. `name` may be "auto", and `examples` 0 if unknown."""
+    _kind(name, size, examples).require_room(size, device, examples)
 
 
 def new_structure(
     name: str, parts: Sequence[TensorPart], device: torch.device, examples: int
 ) -> Structure:
+    """An empty structure. "auto" is exact, in data space until the rows outnumber the weights."""
     size = sum(part.count for part in parts)
     require_room(name, size, device, examples)
     if name == "auto" and examples <= size:
         return gram.Gram(parts, device, may_switch=True)
-    return STRUCTURES[_resolved(name, size, examples)](parts, device)
+    return _kind(name, size, examples)(parts, device)
 
 
-def _resolved(name: str, size: int, examples: int) -> str:
-    return name if name != "auto" else "gram" if examples <= size else "full"
+def _kind(name: str, size: int, examples: int) -> type[Structure]:
+    if name == "auto":
+        return gram.Gram if examples <= size else full.Full
+    return STRUCTURES[name]

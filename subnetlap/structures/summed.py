@@ -1,6 +1,6 @@
-"""What the structures have in common whose sums are one tensor."""
+"""The base of the structures whose sums are one tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import torch
@@ -9,12 +9,15 @@ from torch import Tensor
 from ..jacobians.rows import Rows
 from ..support.ranks import Ranks
 from ..support.saved import Saved
-from .base import Structure
-from .outputs import SHARES_BYTES, directions_by_output, of_directions
+from .noise_groups import SHARES_BYTES, ByNoiseGroup, directions_by_group, of_directions
 
 
-class Summed(Structure):
-    """`values` is linear in G. Each output's share is one more structure of the same kind."""
+class Summed(ByNoiseGroup):
+    """A structure that adds into one float64 tensor, `values`, which is linear in G.
+
+    A subclass makes `values` as zeros in `__init__`, and writes `add`, `dense` and `covariance`.
+    Updates, ranks, files and noise groups follow: each share is a structure of the same kind.
+    """
 
     values: Tensor
     shares: Sequence["Summed"] = ()
@@ -22,22 +25,29 @@ class Summed(Structure):
     def copy(self) -> Self:
         twin = self.empty()
         twin.values.copy_(self.values)
-        twin.outputs, twin.shares = self.outputs, [share.copy() for share in self.shares]
+        twin._set_shares([share.copy() for share in self.shares])
         return twin
 
     def merge(self, ranks: Ranks) -> None:
-        for each in [self, *self.shares]:
-            ranks.sum_in_place(each.values)
+        for structure in [self, *self.shares]:
+            ranks.sum_in_place(structure.values)
 
-    def keep_outputs(self, count: int) -> None:
+    def saved(self) -> Saved:
+        return Saved({}, {"curvature": self.values})
+
+    def restore(self, saved: Saved, model_device: torch.device) -> None:
+        self.values.copy_(saved.shaped("curvature", *self.values.shape))
+
+    def keep_noise_groups(self, count: int) -> None:
         self.finish()
-        self.outputs = count if count * self.values.nbytes <= SHARES_BYTES else 0
-        self.shares = [self.empty() for _ in range(self.outputs)]
+        if count * self.values.nbytes > SHARES_BYTES:
+            count = 0
+        self._set_shares([self.empty() for _ in range(count)])
 
-    def add_by_output(self, rows: Rows, outputs: Sequence[int]) -> None:
+    def add_by_noise_group(self, rows: Rows, groups: Sequence[int]) -> None:
         rows = rows.materialised()
-        for output, directions in directions_by_output(outputs).items():
-            self.shares[output].add(of_directions(rows, directions))
+        for group, directions in directions_by_group(groups).items():
+            self.shares[group].add(of_directions(rows, directions))
 
     def finish(self) -> None:
         if self.shares:
@@ -52,20 +62,24 @@ class Summed(Structure):
         twin.finish()
         return twin
 
-    def dense_shares(self) -> list[Tensor]:
-        return [share.dense() for share in self.shares]
+    def dense_shares(self) -> Iterator[Tensor]:
+        return (share.dense() for share in self.shares)
 
-    def saved_outputs(self) -> Saved:
+    def saved_shares(self) -> Saved:
         tensors = {
-            f"outputs.{output}.{name}": tensor
-            for output, share in enumerate(self.shares)
+            f"outputs.{group}.{name}": tensor
+            for group, share in enumerate(self.shares)
             for name, tensor in share.saved().tensors.items()
         }
         return Saved({}, tensors)
 
-    def restore_outputs(self, saved: Saved, count: int, model_device: torch.device) -> None:
+    def restore_shares(self, saved: Saved, count: int, model_device: torch.device) -> None:
         shares = []
-        for output in range(count):
+        for group in range(count):  # one at a time, as a damaged file may claim any count
             shares.append(self.empty())
-            shares[-1].restore(saved.under(f"outputs.{output}."), model_device)
-        self.outputs, self.shares = count, shares
+            shares[-1].restore(saved.under(f"outputs.{group}."), model_device)
+        self._set_shares(shares)
+
+    def _set_shares(self, shares: Sequence["Summed"]) -> None:
+        self.shares = shares
+        self.noise_groups = len(shares)

@@ -14,6 +14,8 @@ from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..likelihoods.heads import HeadsLikelihood
 from ..posterior.state import FitState
+from ..structures.noise_groups import by_noise_group
+from ..structures.responses import log_det_near
 from ..support.devices import CPU
 from ..support.reservoir import Reservoir
 from . import common as tuning
@@ -46,7 +48,7 @@ def with_head_noise(state: FitState, factors: Tensor) -> FitState:
     change = float(counts @ factors.log() + squares @ (gains - 1) / 2)
     return replace(
         state.with_likelihood(heads.with_noise(heads.noise.times(factors.tolist()))),
-        curvature=state.curvature.reweighted(gains),
+        curvature=by_noise_group(state.curvature).reweighted(gains),
         totals=replace(state.totals, log_likelihood=state.totals.log_likelihood - change),
         residual_squares=torch.stack([squares * gains, counts], dim=1),
     )
@@ -104,7 +106,7 @@ def _optimum(state: FitState, space: Space) -> np.ndarray:
     likeliest = np.log((squares / counts.clip(min=1)).clip(min=1e-30)) / 2
     reach = (likeliest[:, None] + [-4 * DECADE, 4 * DECADE]) * (counts[:, None] > 0)
     box = space.box(state, reach)
-    log_det = covariance.log_det_near(space.freedom(state, box))
+    log_det = log_det_near(covariance, space.freedom(state, box))
     penalties = space.by_group(state.prior.penalties(state.mean))
     weights, sums, sizes = (
         torch.from_numpy(each.copy()).to(covariance.device) for each in (penalties, squares, counts)

@@ -18,6 +18,7 @@ from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..posterior.state import FitState
 from ..prediction.drawn.passes import look_ahead
+from ..structures.responses import log_det_near
 from . import common as tuning
 from .drawn import warn_of_evidence
 from .space import Optimum, Space, minimise
@@ -59,7 +60,7 @@ def _evidence_optimum(state: FitState, space: Space, is_first: bool) -> Optimum:
     mean_squares = summed / (count * state.noise**2)
     likeliest = np.log(mean_squares.clip(min=1e-30 / state.noise**2)) / 2
     box = space.box(state, likeliest[:, None] + [-4 * DECADE, 4 * DECADE])
-    log_det = covariance.log_det_near(space.freedom(state, box))
+    log_det = log_det_near(covariance, space.freedom(state, box))
     weights, squares = (
         torch.from_numpy(e).to(covariance.device) for e in (penalties, mean_squares)
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import warn
 from ..posterior.state import FitState
-from ..structures.response import SearchSpace
+from ..structures.responses import SearchSpace
 from ..support.devices import CPU
 
 _MOST_STEPS = 100  # of one run

@@ -20,7 +20,7 @@ from ..model.layout import OutputLayout
 from ..posterior.curvature import labelled_chunks, outputs_by_position
 from ..posterior.state import FitState
 from ..prediction.exact import covariance_request
-from ..structures.response import SearchSpace
+from ..structures.responses import SearchSpace, response_of
 from ..support.devices import CPU, send
 
 FEWER_CLASSES = "Tune on the evidence instead, with no data."
@@ -113,8 +113,8 @@ class RecordedNll:
         width, positions = max(e.width for e in layouts), max(e.positions for e in layouts)
         limit = session.owner.memory_limit
         room = int(_RECORDS_SHARE * limit) // positions
-        self.response = state.covariance.response(
-            freedom, width, room // min(len(kept), _ENOUGH_EXAMPLES)
+        self.response = response_of(
+            state.covariance, freedom, width, room // min(len(kept), _ENOUGH_EXAMPLES)
         )
         self.record_bytes = self.response.record_bytes(width)
         fitting = max(1, room // (self.record_bytes + 24 * width))
@@ -176,7 +176,7 @@ class RecordedNll:
             found.append((torch.cat([each.unflatten(0, (len(f), -1)) for each in pieces], 1), f, y))
             del chunk, pieces
         outputs = [0] * layout.positions
-        if freedom.by_output:
+        if freedom.by_noise_group:
             outputs = outputs_by_position(state.noise_shape, layout)
         records, f, y = (torch.cat(each) for each in zip(*found, strict=True))
         return _Block(

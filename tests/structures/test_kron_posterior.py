@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.structures.kron import sizes, solve
+from subnetlap.structures.kron import inputs, sizes, solve, tiles
 from tests.data.make_v2 import OPTIONS, tied_problem
 from tests.helpers import oracle
 from tests.helpers.kron_checks import assert_factors, fit, kronecker_modules
@@ -115,7 +115,7 @@ def test_tuning_a_large_layer_groups_its_eigenvalues_at_no_real_cost(device):
 
 def test_merged_eigenvalues_give_nearly_the_exact_variances_at_every_prior(monkeypatch):
     monkeypatch.setattr(solve, "_LARGE", 0)
-    monkeypatch.setattr(solve, "_TILE_ELEMENTS", 2000)  # several tiles for each example
+    monkeypatch.setattr(tiles, "_TILE_ELEMENTS", 2000)  # several tiles for each example
     model = seeded(
         nn.Sequential(nn.Linear(40, 50), nn.Tanh(), nn.Flatten(), nn.Linear(150, 2)), 0.2
     )
@@ -126,10 +126,10 @@ def test_merged_eigenvalues_give_nearly_the_exact_variances_at_every_prior(monke
     monkeypatch.setattr(
         type(posterior), "with_prior", lambda _, *a: found.append(sweep(*a, ridges)) or found[0][:2]
     )
-    monkeypatch.setattr(type(posterior), "last_layer_score", lambda *_: None)
+    monkeypatch.setattr(inputs.KronInputScores, "of_last_layer", lambda *_: None)
     laplace.predict(x[:3])
     monkeypatch.undo()
-    assert len(posterior.layers[0]._grid.products) < 50
+    assert len(posterior.layers[0].grid.products) < 50
     for ridge, merged in zip(ridges, found[0], strict=True):
         assert_matches(
             merged, laplace.replace(prior_precision=ridge).predict(x[:3]).covariance, 0.01

@@ -11,9 +11,9 @@ from torch import nn
 from torch.distributions import Normal
 
 import subnetlap as sl
-from subnetlap.structures import outputs, response, summed
-from subnetlap.structures.kron import evidence
+from subnetlap.structures import responses, summed
 from subnetlap.structures.kron import structure as kron
+from subnetlap.structures.responses import kron as kron_log_det
 from tests.helpers import oracle
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import (
@@ -166,9 +166,9 @@ def test_bounds_and_a_kept_noise(structure):
 @pytest.mark.parametrize("name", ["classification", "regression"])
 def test_large_posteriors_take_a_table_and_still_come_close(name, structure, monkeypatch):
     """Their model is inexact for a noise by output, and for a bias with a prior of its own."""
-    monkeypatch.setattr(response, "_DENSE_WEIGHTS", 0)
-    monkeypatch.setattr(response, "DenseResponse", None)
-    monkeypatch.setattr(evidence, "_LARGE", 0)
+    monkeypatch.setattr(responses, "_DENSE_WEIGHTS", 0)
+    monkeypatch.setattr(responses, "DenseResponse", None)
+    monkeypatch.setattr(kron_log_det, "_LARGE", 0)
     dense, data = Dense(name, structure, [0, 1, 2, 2]), [case(name)[2]]
     laplace = fit(name, structure, prior_precision={"0.weight": 1, "0.bias": 1, "2": 1})
     tuned, lowest = laplace.tune(data, separately=True), dense.lowest(dense.nll)
@@ -189,9 +189,9 @@ def test_many_classes_take_a_table_of_variances(monkeypatch):
     other[2].weight.data += 0.4 * normal(6, 30, seed=5)
     x, x_new = normal(30, 30, seed=1), normal(80, 30, seed=2)
     train, y_new = [(x, model(x).argmax(dim=1))], other(x_new).argmax(dim=1)
-    record = response.TableResponse.record
+    record = responses.TableResponse.record
     monkeypatch.setattr(
-        response.TableResponse, "record", lambda s, *a: made.append(s.compact) or record(s, *a)
+        responses.TableResponse, "record", lambda s, *a: made.append(s.compact) or record(s, *a)
     )
     nlls = []
     for limit, compact in (2**30, False), (2**21, True):
@@ -289,7 +289,7 @@ def test_a_noise_for_each_channel_of_a_sequence(noise, shape, structure):
 def test_a_noise_that_cannot_be_kept_apart_keeps_its_proportions(
     structure, options, reason, monkeypatch
 ):
-    for module in outputs, summed, kron:
+    for module in summed, kron:
         monkeypatch.setattr(module, "SHARES_BYTES", 100)
     laplace = fit("regression", structure, noise_std=[1.0, 2.0], **options)
     for data in None, [case("regression")[2]]:

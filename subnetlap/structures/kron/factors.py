@@ -26,40 +26,47 @@ _SKETCH_SEED = 0  # saved sketches depend on it
 
 
 class Factor(ABC):
+    """The sum Σ x xᵀ for each group, held in `values` (groups, order, columns) in float64."""
+
     kind: ClassVar[str]
 
     def __init__(self, groups: int, order: int, columns: int, device: torch.device) -> None:
-        what, cure = f"A Kronecker factor of order {order:,}", "Select fewer layers."
-        require_memory(24 * groups * order * columns, device, what, cure)  # with its eigenvectors
+        what = f"A Kronecker factor of order {order:,}"
+        # Its eigenvectors count too.
+        require_memory(24 * groups * order * columns, device, what, "Select fewer layers.")
         self.values = torch.zeros(groups, order, columns, dtype=torch.float64, device=device)
 
     def with_values(self, values: Tensor) -> Self:
+        """A factor of the same form with other sums."""
         twin = copy(self)
         twin.values = values
         return twin
 
     @abstractmethod
     def add(self, x: Tensor) -> None:
-        """x is (groups, sets, vectors, order), or without that axis, indices of one-hot vectors."""
+        """Add vectors (groups, sets, vectors, order), or tokens that stand for one-hot ones."""
 
     @abstractmethod
     def diagonal(self) -> Tensor:
-        """(groups, order)."""
+        """The factor's diagonal, (groups, order)."""
 
     @abstractmethod
-    def basis(self, scales: Tensor | None, positions: Tensor) -> Basis:
-        """Of the factor with its rows and columns times `scales` (order,).
+    def basis(self, count: Tensor, deviations: Tensor | None = None) -> Basis:
+        """The eigenbasis of the factor with its rows and columns times `deviations` (order,).
 
-        `positions` () says over how many it is summed.
+        `count` () says over how many positions it is summed.
         """
 
     def describe(self) -> str:
+        """The order and the form, for a printed posterior."""
         return f"{self.values.shape[1]:,}"
 
     def saved(self) -> Tensor:
+        """The sums as they go into a file."""
         return self.values
 
     def restore(self, saved: Tensor) -> None:
+        """Take the sums from a file. A ValueError says that they have another shape."""
         if saved.shape != self.values.shape:
             raise ValueError("a factor's shape")
         self.values.copy_(saved)
@@ -72,7 +79,7 @@ class Factor(ABC):
 
 
 class WholeFactor(Factor):
-    """Only the lower triangle of `values` has a meaning."""
+    """The exact factor. Only the lower triangle of `values` has a meaning."""
 
     kind = "whole"
 
@@ -88,9 +95,9 @@ class WholeFactor(Factor):
         # Long sets get a product each: that needs no copy, and a narrow one is quicker so.
         if x.shape[2] < 2 * order or x.shape[1] == 1:
             x = x.flatten(1, 2)
-            # Threads share a narrow product badly, so give each some of the vectors.
-            shares = torch.get_num_threads() if x.is_cpu and x.shape[1] >= 256 else 1
-            x = x.unflatten(1, (math.gcd(shares, x.shape[1]), -1))
+            # Threads divide a narrow product badly, so give each some of the vectors.
+            threads = torch.get_num_threads() if x.is_cpu and x.shape[1] >= 256 else 1
+            x = x.unflatten(1, (math.gcd(threads, x.shape[1]), -1))
         step = _PANEL * (1 + order // (8 * _PANEL)) if x.is_cpu and order > 2 * _PANEL else order
         for start in range(0, order, step):
             stop = min(order, start + step)
@@ -100,10 +107,12 @@ class WholeFactor(Factor):
 
     def _add_blocks(self, vectors: Tensor) -> Tensor:
         """Adds whole blocks of (vectors, order), and returns the rest."""
-        order, step = vectors.shape[1], _WIDE // 2 * (1 + vectors.shape[1] // 1024)
+        order = vectors.shape[1]
+        step = _WIDE // 2 * (1 + order // 1024)
         for size in 2 * _BLOCK, _BLOCK:
             while len(vectors) >= size:
-                block, vectors = vectors[:size].T.contiguous(), vectors[size:]
+                block = vectors[:size].T.contiguous()
+                vectors = vectors[size:]
                 for start in range(0, order, step):
                     stop = min(order, start + step)
                     self.values[0, start:stop, :stop] += linear(block[start:stop], block[:stop])
@@ -112,9 +121,10 @@ class WholeFactor(Factor):
     def diagonal(self) -> Tensor:
         return self.values.diagonal(dim1=1, dim2=2)
 
-    def basis(self, scales: Tensor | None, positions: Tensor) -> Basis:
-        lower = self.values if scales is None else self.values * scales * scales[:, None]
-        return Basis(*eigen(lower), scales)
+    def basis(self, count: Tensor, deviations: Tensor | None = None) -> Basis:
+        if deviations is None:
+            return Basis(*eigen(self.values))
+        return Basis(*eigen(self.values * deviations * deviations[:, None]), deviations)
 
     def saved(self) -> Tensor:
         return self.values.to(CPU)[:, self._triangle()]
@@ -131,7 +141,7 @@ class WholeFactor(Factor):
 
 
 class DiagonalFactor(Factor):
-    """Exact for one-hot vectors, such as an embedding's."""
+    """The diagonal alone, which is exact for one-hot vectors, such as an embedding's."""
 
     kind = "diagonal"
 
@@ -144,8 +154,9 @@ class DiagonalFactor(Factor):
     def diagonal(self) -> Tensor:
         return self.values[..., 0]
 
-    def basis(self, scales: Tensor | None, positions: Tensor) -> Basis:
-        return Basis(self.diagonal() * (1 if scales is None else scales.square()), None, scales)
+    def basis(self, count: Tensor, deviations: Tensor | None = None) -> Basis:
+        values = self.diagonal() * (1 if deviations is None else deviations.square())
+        return Basis(values, vectors=None, deviations=deviations)
 
     def describe(self) -> str:
         return f"{super().describe()} (diagonal)"
@@ -179,27 +190,29 @@ class SketchedFactor(Factor):
     def diagonal(self) -> Tensor:
         return self.values[..., -1]
 
-    def basis(self, scales: Tensor | None, positions: Tensor) -> Basis:
-        sketch, order = self.values[..., :-1], self.values.shape[1]
+    def basis(self, count: Tensor, deviations: Tensor | None = None) -> Basis:
+        sketch = self.values[..., :-1]
+        order = self.values.shape[1]
         core = self._signs.double().T @ sketch
         # The core is symmetric but for rounding, whose size this shows.
         rounding = (core - core.mT).norm(dim=(1, 2))[:, None]
         values, vectors = eigen((core + core.mT) / 2)
         root = sketch @ (vectors * torch.where(values > rounding, values.rsqrt(), 0)[:, None])
-        left = (self.diagonal().sum(dim=1) - root.square().sum(dim=(1, 2))).clamp(min=0)
+        trace_left = (self.diagonal().sum(dim=1) - root.square().sum(dim=(1, 2))).clamp(min=0)
         # Variances go by the harmonic mean of the eigenvalues left, which for a sum of N random
         # outer products is 1 − order / N times their mean, and zero while some are still zero.
-        reached = (1 - order / positions.clamp(min=1)).clamp(min=0)
-        remainder, weights = reached * left[:, None] / order, torch.ones_like(values)
-        if scales is not None:  # only the bias's differs from 1, which takes one more direction
+        reached = (1 - order / count.clamp(min=1)).clamp(min=0)
+        remainder = reached * trace_left[:, None] / order
+        weights = torch.ones_like(values)
+        if deviations is not None:  # only the bias's differs from 1, which takes one more direction
             bias = root.new_zeros(len(root), order, 1)
             bias[:, -1] = 1
-            root = torch.cat([root * scales[:, None], bias], dim=2)
-            weights = torch.cat([weights, remainder * (scales[-1] ** 2 - 1)], dim=1)
+            root = torch.cat([root * deviations[:, None], bias], dim=2)
+            weights = torch.cat([weights, remainder * (deviations[-1] ** 2 - 1)], dim=1)
         span, triangle = torch.linalg.qr(root)
         values, vectors = torch.linalg.eigh(triangle * weights[:, None] @ triangle.mT)
         values = torch.cat([(values + remainder).clamp(min=0), remainder], dim=1)
-        return Basis(values, span @ vectors, scales)
+        return Basis(values, span @ vectors, deviations)
 
     def describe(self) -> str:
         return f"{super().describe()} (rank {self.values.shape[2] - 1} and a remainder)"
@@ -208,8 +221,3 @@ class SketchedFactor(Factor):
 FACTORS: dict[str, type[Factor]] = {
     kind.kind: kind for kind in (WholeFactor, DiagonalFactor, SketchedFactor)
 }
-
-
-def one_hot(tokens: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    vectors = torch.zeros(*tokens.shape, count, dtype=dtype, device=tokens.device)
-    return vectors.scatter_(-1, tokens.unsqueeze(-1), 1.0)

@@ -1,67 +1,95 @@
 """How unusual a layer's input is, beside the input factor A of the training data."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ...errors import SubnetlapError
+from ...jacobians.outer import Sides
 from ...jacobians.rows import Rows
 from ...support.devices import at_least_float32, to_float64
+from ..base import InputScores
 from .basis import Basis
 from .solve import LayerCovariance
 
-_RIDGE = 1e-4  # of A's mean eigenvalue
+_DAMPING = 1e-4  # of A's mean eigenvalue
 SHORTEST = 1e-6  # of a usual square length; it gives an input of zeros a score
 
 
+class KronInputScores(InputScores):
+    """The scores of the layers whose input factor has directions."""
+
+    def __init__(self, layers: Sequence[LayerCovariance]) -> None:
+        # In the model's order, whichever layer a fit or its ranks came upon first.
+        self.layers = sorted(filter(has_inputs, layers), key=lambda e: e.layer.shape.positions)
+
+    def of_layers(self, rows: Rows) -> Tensor | None:
+        scores = [_input_score(covariance, rows) for covariance in self.layers]
+        return torch.stack(scores, dim=1) if scores else None
+
+    def of_last_layer(self, rows: Rows, outputs: int) -> Tensor | None:
+        products = self.layers[-1].layer.products_in(rows) if self.layers else None
+        if products is None or not products.is_flat or products.form.outputs != outputs:
+            return None
+        return _input_score(self.layers[-1], rows)[:, 0]
+
+
 def has_inputs(covariance: LayerCovariance) -> bool:
-    """A table's tokens have no direction."""
+    """Whether the layer's inputs have a direction, which an embedding's tokens do not."""
     return covariance.layer.shape.form is not None and covariance.right.vectors is not None
 
 
-def input_score(covariance: LayerCovariance, rows: Rows) -> Tensor:
+def input_gains(basis: Basis) -> Tensor:
+    """The weights (groups, values, 2) that turn an input's squares into its two square lengths."""
+    unit = ((basis.values @ basis.counts).mean() / basis.order).clamp(min=1e-30)
+    inverses = 1 / (basis.values / unit + _DAMPING)
+    weights = torch.stack([inverses, torch.ones_like(inverses)], dim=2)
+    return weights / (unit * basis.order * len(inverses))
+
+
+def log_sizes(lengths: Tensor) -> Tensor:
+    """Turn an input's whitened and plain square lengths (..., 2) into its two scores."""
+    whitened, length = (lengths + SHORTEST).log().unbind(dim=-1)
+    return torch.stack([whitened - length, length], dim=-1)
+
+
+def _input_score(covariance: LayerCovariance, rows: Rows) -> Tensor:
     """(examples, 2): log of Σ aᵀ(A + ε)⁻¹a / Σ aᵀa and of the mean aᵀa, in units of A's own size.
 
     The sums run over the positions that are no padding.
     """
-    layer, basis = covariance.layer, covariance.right
-    if rows.unreached.issuperset(layer.shape.positions):
+    layer = covariance.layer
+    basis = covariance.right
+    if not layer.is_reached_by(rows):
         return basis.values.new_full((rows.examples, 2), torch.nan)
-    if (products := layer.products_in(rows)) is None:
+    products = layer.products_in(rows)
+    if products is None:
         raise SubnetlapError(
             f"Novelty needs the inputs of {layer.parts[0].name}, which only the layer-wise engine "
             'gives. Leave engine= at "auto", and see Laplace.plan; or use structure="diag".'
         )
-    assert layer.shape.form is not None
     weights = basis.by_coordinate(input_gains(basis).mT).mT
     pieces = []
     for examples in products.slices():
         sums = weights.new_zeros(len(range(rows.examples)[examples]), 3)
-        for sides in products.sides(examples, layer.shape.form, layer.has_bias):
-            if sides.swapped or not sides.right.is_floating_point():
-                continue
-            inputs = sides.right[0]
-            is_flat = inputs.shape[2] == 1
-            inputs = to_float64(inputs) if is_flat else inputs.to(at_least_float32(inputs.dtype))
-            squares = basis.coordinates(basis.scaled(inputs)).square()
-            counts = torch.full_like(sums[:, :1], inputs.shape[2])
-            if isinstance(sides.counted, Tensor) and not is_flat:
-                squares = squares * sides.counted[:, None, :, None]
-                counts = to_float64(sides.counted.sum(dim=1, keepdim=True))
-            own = torch.einsum("egc,gcw->ew", to_float64(squares.sum(dim=2)), weights)
-            sums = sums + torch.cat([own, counts], dim=1)
+        for sides in layer.sides(products, examples):
+            if not sides.swapped and sides.right.is_floating_point():
+                sums = sums + _lengths_and_count(sides, basis, weights)
         pieces.append(sums)
     sums = torch.cat(pieces)
     return log_sizes(sums[:, :2] / sums[:, 2:])
 
 
-def input_gains(basis: Basis) -> Tensor:
-    """(groups, values, 2): from an input's squares along each value, to the two square lengths."""
-    unit = ((basis.values @ basis.counts).mean() / basis.order).clamp(min=1e-30)
-    gains = 1 / (basis.values / unit + _RIDGE)
-    return torch.stack([gains, torch.ones_like(gains)], dim=2) / (unit * basis.order * len(gains))
-
-
-def log_sizes(lengths: Tensor) -> Tensor:
-    """(..., 2): from the whitened and the plain square length, to `input_score`."""
-    whitened, length = (lengths + SHORTEST).log().unbind(dim=-1)
-    return torch.stack([whitened - length, length], dim=-1)
+def _lengths_and_count(sides: Sides, basis: Basis, weights: Tensor) -> Tensor:
+    """(examples, 3): the two square lengths summed over one use's positions, and their number."""
+    inputs = sides.right[0]
+    is_flat = inputs.shape[2] == 1
+    inputs = to_float64(inputs) if is_flat else inputs.to(at_least_float32(inputs.dtype))
+    squares = basis.coordinates(basis.scaled(inputs)).square()
+    counts = weights.new_full((len(inputs), 1), inputs.shape[2])
+    if isinstance(sides.counted, Tensor) and not is_flat:
+        squares = squares * sides.counted[:, None, :, None]
+        counts = to_float64(sides.counted.sum(dim=1, keepdim=True))
+    lengths = torch.einsum("egc,gcw->ew", to_float64(squares.sum(dim=2)), weights)
+    return torch.cat([lengths, counts], dim=1)

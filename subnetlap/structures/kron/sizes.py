@@ -14,19 +14,25 @@ _SKETCH_ELEMENTS = 2**23
 
 
 class FactorSize(NamedTuple):
+    """A factor's form and shape. `kind` is its name in `FACTORS` and in a file."""
+
     kind: str
     order: int
     columns: int
 
     @property
     def bytes(self) -> int:
+        """The memory of one group's sums."""
         return 8 * self.order * self.columns
 
 
 def side_sizes(
     outputs: int, inputs: int, largest_whole: int = _WHOLE_ORDERS[0]
 ) -> tuple[FactorSize, FactorSize]:
-    """The inputs' factor tells new inputs from old ones, so it always gets the highest rank."""
+    """The sizes of a layer's left and right factors.
+
+    The inputs' factor tells new inputs from old ones, so it always gets the highest rank.
+    """
     rank = min(max(_RANKS[0], 4 * inputs), _RANKS[1])
     return _side_size(outputs, rank, largest_whole), _side_size(inputs, _RANKS[1], largest_whole)
 
@@ -39,13 +45,15 @@ def _side_size(order: int, rank: int, largest_whole: int) -> FactorSize:
 
 
 def block_size(weights: int, largest_whole: int = _WHOLE_ORDERS[0]) -> FactorSize:
-    """For weights with no Kronecker form."""
+    """The size of the one factor of weights with no Kronecker form."""
     if weights <= largest_whole // 2:
         return FactorSize("whole", weights, weights)
     return FactorSize("diagonal", weights, 1)
 
 
 def largest_whole_order(parts: Sequence[TensorPart]) -> int:
+    """The highest order up to which factors can be kept whole for these tensors."""
+
     def bytes_of(part: TensorPart, limit: int) -> int:
         if part.entries is not None or len(part.shape) < 2:
             return block_size(part.count, limit).bytes

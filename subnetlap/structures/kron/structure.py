@@ -1,6 +1,6 @@
-"""A block for each layer: Kronecker factors, or else an exact or a diagonal one."""
+"""Finding the layers in the rows, summing into them, merging the ranks' sums, and the file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
@@ -11,70 +11,45 @@ from torch import Tensor
 from ...errors import SubnetlapError
 from ...jacobians.outer import MatrixForm, OuterProducts
 from ...jacobians.rows import Rows
-from ...subnet import TensorPart
-from ...support.devices import CPU
 from ...support.ranks import Ranks
 from ...support.saved import Saved
-from ..base import Structure
-from ..outputs import SHARES_BYTES
+from ..noise_groups import SHARES_BYTES
 from ..per_weight import PerWeight
 from .covariance import KronCovariance
 from .layer import Layer, LayerShape, Sums
+from .layered import Layered
 from .sizes import FactorSize, largest_whole_order
 
-_ANY_PRIOR_WEIGHTS = 2048  # a layer this small is multiplied out, if its prior differs by weight
 
+class Kron(Layered):
+    """A block for each layer: Kronecker factors, or else an exact or a diagonal one.
 
-class Kron(Structure):
-    """A tensor joins a layer when the outputs first depend on it, which shows how it is used."""
+    A tensor joins a layer when the outputs first depend on it, which shows how it is used. So the
+    size is not known beforehand, and each factor checks for its own memory.
+    """
 
     name = "kron"
     by_layer = True
     format_version = 2
 
-    def __init__(self, parts: Sequence[TensorPart], device: torch.device) -> None:
-        super().__init__(parts, device)
-        self.parts_by_position = {part.position: part for part in parts}
-        self.layers: list[Layer] = []
-
-    @classmethod
-    def require_room(cls, size: int, device: torch.device, examples: int) -> None:
-        """The layers' shapes set the size, and each factor checks for its own."""
-
-    def check_prior(self, prior: PerWeight) -> None:
-        large = {
-            part.position
-            for layer in self.layers
-            if layer.shape.form is not None and layer.size > _ANY_PRIOR_WEIGHTS
-            for part in layer.parts
-        }
-        for part, values in prior:
-            likely = not self.layers and part.entries is None and len(part.shape) > 1
-            if values.ndim and (
-                part.position in large or likely and part.size > _ANY_PRIOR_WEIGHTS
-            ):
-                raise SubnetlapError(
-                    f"prior_precision differs within {part.name}, but Kronecker factors take one "
-                    'number for each tensor; give a mapping by name, or fit with structure="diag".'
-                )
-
     def add(self, rows: Rows) -> None:
-        self.add_by_output(rows, ())
+        self.add_by_noise_group(rows, ())
 
-    def add_by_output(self, rows: Rows, outputs: Sequence[int]) -> None:
+    def add_by_noise_group(self, rows: Rows, groups: Sequence[int]) -> None:
         self._place_new_tensors(rows)
+        self._give_new_layers_shares()
         for layer in self.layers:
-            if not rows.unreached.issuperset(layer.shape.positions):
-                layer.add(rows, outputs)
+            if layer.is_reached_by(rows):
+                layer.add(rows, groups)
 
     def finish(self) -> None:
         for _, sums in self._all_sums():
             sums.finish()
 
-    def keep_outputs(self, count: int) -> None:
-        self.outputs = count
+    def keep_noise_groups(self, count: int) -> None:
+        self.noise_groups = count
         for layer in self.layers:
-            layer.keep_outputs(count)
+            layer.keep_noise_groups(count)
 
     def reweighted(self, gains: Tensor) -> Self:
         twin = self.copy()
@@ -84,30 +59,14 @@ class Kron(Structure):
         twin.finish()
         return twin
 
-    def saved_outputs(self) -> Saved:
-        tensors = {
-            f"outputs.{output}.{stem}share": share.saved()
-            for stem, sums in self._all_sums()
-            for output, share in enumerate(sums.shares)
-        }
-        return Saved({}, tensors)
-
-    def restore_outputs(self, saved: Saved, count: int, model_device: torch.device) -> None:
-        self.keep_outputs(count)
-        for stem, sums in self._all_sums():
-            for output, share in enumerate(sums.shares):
-                share.restore(saved.tensors[f"outputs.{output}.{stem}share"])
-
     def empty(self) -> Self:
         twin = super().empty()
-        twin.layers = [
-            Layer(each.shape, self.parts_by_position, self.device) for each in self.layers
-        ]
+        twin.layers = [self.empty_layer(layer.shape) for layer in self.layers]
         return twin
 
     def copy(self) -> Self:
         twin = self.empty()
-        twin.keep_outputs(self.outputs)
+        twin.keep_noise_groups(self.noise_groups)
         for layer, other in zip(self.layers, twin.layers, strict=True):
             for swapped, sums in layer.sums.items():
                 for new, old in zip(other.sums_for(swapped).tensors, sums.tensors, strict=True):
@@ -115,117 +74,55 @@ class Kron(Structure):
         return twin
 
     def merge(self, ranks: Ranks) -> None:
-        own = [(layer.shape, swapped) for layer in self.layers for swapped in layer.sums]
-        everyone = dict.fromkeys(each for theirs in ranks.gather(own) for each in theirs)
+        seen_here = [(layer.shape, swapped) for layer in self.layers for swapped in layer.sums]
+        seen_anywhere = dict.fromkeys(use for uses in ranks.gather(seen_here) for use in uses)
 
-        def complete() -> list[Tensor]:
-            known, tensors = {layer.shape: layer for layer in self.layers}, list[Tensor]()
-            for shape, swapped in everyone:
-                if shape not in known:
-                    known[shape] = self._new_layer(shape)
-                    known[shape].keep_outputs(self.outputs)
-                tensors += known[shape].sums_for(swapped).tensors
+        def tensors_in_common_order() -> list[Tensor]:
+            layers = {layer.shape: layer for layer in self.layers}
+            tensors: list[Tensor] = []
+            for shape, swapped in seen_anywhere:
+                if shape not in layers:
+                    layers[shape] = self._new_layer(shape)
+                    layers[shape].keep_noise_groups(self.noise_groups)
+                tensors += layers[shape].sums_for(swapped).tensors
             return tensors
 
-        for tensor in ranks.together(complete):
+        for tensor in ranks.together(tensors_in_common_order):
             ranks.sum_in_place(tensor)
-
-    def dense(self) -> Tensor:
-        matrix = torch.zeros(self.size, self.size, dtype=torch.float64, device=self.device)
-        numbers = torch.arange(self.size, device=self.device)
-        for layer in self.layers:
-            own = torch.cat([numbers[part.to(self.device).columns] for part in layer.parts])
-            matrix[own[:, None], own] = layer.dense()
-        return matrix
-
-    def traces(self) -> Tensor:
-        return self.by_tensor(self.layers, [layer.traces() for layer in self.layers])
-
-    def by_tensor(self, layers: Sequence[Layer], values: Sequence[Sequence[Tensor]]) -> Tensor:
-        """A number for each tensor of each layer -> (tensors,) on the CPU; zero for the others."""
-        known = {
-            position: value
-            for layer, own in zip(layers, values, strict=True)
-            for position, value in zip(layer.shape.positions, own, strict=True)
-        }
-        zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        return torch.stack([known.get(part.position, zero) for part in self.parts]).to(CPU)
-
-    def describe(self) -> list[tuple[str, str]]:
-        lines = [(layer.parts, layer.describe()) for layer in self.layers]
-        lines += [([part], "the prior alone: no output depended on it") for part in self.unplaced()]
-        return [
-            (_names(parts), text) for parts, text in sorted(lines, key=lambda e: e[0][0].position)
-        ]
 
     def covariance(self, scale: float, prior: PerWeight) -> KronCovariance:
         return KronCovariance(self, scale, prior)
 
-    def saved(self) -> Saved:
-        tensors: dict[str, Tensor] = {}
-        numbers = {part.position: number for number, part in enumerate(self.parts)}
-        header = []
-        for index, layer in enumerate(self.layers):
-            shape, form = layer.shape, layer.shape.form
-            header.append(
-                {
-                    "tensors": [numbers[position] for position in shape.positions],
-                    "form": form and {"inputs_first": form.inputs_first, "groups": form.groups},
-                    "left": shape.left._asdict(),
-                    "right": shape.right._asdict(),
-                    "tied": True in layer.sums,
-                }
-            )
-            for swapped, sums in layer.sums.items():
-                stem = _stem(index, swapped)
-                tensors |= {stem + "left": sums.left.saved(), stem + "right": sums.right.saved()}
-                tensors[stem + "positions"] = sums.positions
-        return Saved({"layers": header}, tensors)
-
-    def restore(self, saved: Saved, model_device: torch.device) -> None:
-        if _stem(len(saved.header["layers"]), False) + "left" in saved.tensors:
-            raise KeyError("layers")
-        for index, entry in enumerate(saved.header["layers"]):
-            if entry["tied"] != (_stem(index, True) + "left" in saved.tensors):
-                raise KeyError("tied")
-            layer = self._new_layer(self._saved_shape(entry))
-            for swapped in (False, True)[: 1 + entry["tied"]]:
-                sums, stem = layer.sums_for(swapped), _stem(index, swapped)
-                sums.left.restore(saved.tensors[stem + "left"])
-                sums.right.restore(saved.tensors[stem + "right"])
-                sums.positions.copy_(saved.shaped(stem + "positions"))
-
-    def unplaced(self) -> list[TensorPart]:
-        placed = {position for layer in self.layers for position in layer.shape.positions}
-        return [part for part in self.parts if part.position not in placed]
+    # Finding the layers
 
     @cached_property
     def _largest_whole(self) -> int:
         return largest_whole_order(self.parts)
 
-    def _all_sums(self) -> Iterator[tuple[str, Sums]]:
-        """With the stem of their names in a file."""
-        for index, layer in enumerate(self.layers):
-            yield from ((_stem(index, swapped), sums) for swapped, sums in layer.sums.items())
-
     def _place_new_tensors(self, rows: Rows) -> None:
         waiting = {p.position: p for p in self.unplaced() if p.position not in rows.unreached}
         for position in list(waiting):
-            if isinstance(products := rows.by_position[position], OuterProducts):
+            products = rows.by_position[position]
+            if isinstance(products, OuterProducts):
                 bias = products.bias if products.bias in waiting else None
                 shape = LayerShape.of_products(position, products, bias, self._largest_whole)
                 for taken in self._new_layer(shape).shape.positions:
                     del waiting[taken]
         for _, parts in groupby(waiting.values(), key=lambda part: part.module):
             self._new_layer(LayerShape.of_others(list(parts), self._largest_whole))
-        if new := [layer for layer in self.layers if layer.outputs != self.outputs]:
-            every = [sums for _, sums in self._all_sums()]
-            shares = self.outputs * sum(sums.of_cotangents.values.nbytes for sums in every)
-            factors = sum(sums.left.values.nbytes + sums.right.values.nbytes for sums in every)
-            if shares > max(SHARES_BYTES, 2 * factors):
-                self.keep_outputs(0)
-            for layer in new:
-                layer.keep_outputs(self.outputs)
+
+    def _give_new_layers_shares(self) -> None:
+        """Or give up all shares, if they would then take too much."""
+        new_layers = [layer for layer in self.layers if layer.noise_groups != self.noise_groups]
+        if not new_layers:
+            return
+        every = [sums for _, sums in self._all_sums()]
+        shares = self.noise_groups * sum(sums.of_cotangents.values.nbytes for sums in every)
+        factors = sum(sums.left.values.nbytes + sums.right.values.nbytes for sums in every)
+        if shares > max(SHARES_BYTES, 2 * factors):
+            self.keep_noise_groups(0)
+        for layer in new_layers:
+            layer.keep_noise_groups(self.noise_groups)
 
     def _new_layer(self, shape: LayerShape) -> Layer:
         if not {part.position for part in self.unplaced()}.issuperset(shape.positions):
@@ -233,17 +130,74 @@ class Kron(Structure):
                 f"{self.parts_by_position[shape.positions[0]].name} is used in one way on some "
                 'ranks and in another on others; fit without it, or with structure="diag".'
             )
-        self.layers.append(layer := Layer(shape, self.parts_by_position, self.device))
-        self.layers.sort(key=lambda each: each.shape.positions)
+        layer = self.empty_layer(shape)
+        self.layers = sorted([*self.layers, layer], key=lambda each: each.shape.positions)
         return layer
 
-    def _saved_shape(self, entry: dict[str, Any]) -> LayerShape:
-        parts = [dict(enumerate(self.parts))[number] for number in entry["tensors"]]
+    # The file
+
+    def saved(self) -> Saved:
+        indices = {part.position: index for index, part in enumerate(self.parts)}
+        header = []
+        for layer in self.layers:
+            form = layer.shape.form
+            entry = {
+                "tensors": [indices[position] for position in layer.shape.positions],
+                "form": form and {"inputs_first": form.inputs_first, "groups": form.groups},
+                "left": layer.shape.left._asdict(),
+                "right": layer.shape.right._asdict(),
+                "tied": True in layer.sums,
+            }
+            header.append(entry)
+        tensors: dict[str, Tensor] = {}
+        for stem, sums in self._all_sums():
+            tensors[stem + "left"] = sums.left.saved()
+            tensors[stem + "right"] = sums.right.saved()
+            tensors[stem + "positions"] = sums.count
+        return Saved({"layers": header}, tensors)
+
+    def restore(self, saved: Saved, model_device: torch.device) -> None:
+        if _stem(len(saved.header["layers"]), swapped=False) + "left" in saved.tensors:
+            raise KeyError("layers")
+        for index, entry in enumerate(saved.header["layers"]):
+            if entry["tied"] != (_stem(index, swapped=True) + "left" in saved.tensors):
+                raise KeyError("tied")
+            layer = self._new_layer(self._saved_shape(entry))
+            layer.sums_for(swapped=bool(entry["tied"]))
+            for swapped, sums in layer.sums.items():
+                stem = _stem(index, swapped)
+                sums.left.restore(saved.tensors[stem + "left"])
+                sums.right.restore(saved.tensors[stem + "right"])
+                sums.count.copy_(saved.shaped(stem + "positions"))
+
+    def saved_shares(self) -> Saved:
+        tensors = {
+            f"outputs.{group}.{stem}share": share.saved()
+            for stem, sums in self._all_sums()
+            for group, share in enumerate(sums.shares)
+        }
+        return Saved({}, tensors)
+
+    def restore_shares(self, saved: Saved, count: int, model_device: torch.device) -> None:
+        self.keep_noise_groups(count)
+        for stem, sums in self._all_sums():
+            for group, share in enumerate(sums.shares):
+                share.restore(saved.tensors[f"outputs.{group}.{stem}share"])
+
+    def _all_sums(self) -> Iterator[tuple[str, Sums]]:
+        """With the stem of their names in a file."""
+        for index, layer in enumerate(self.layers):
+            for swapped, sums in layer.sums.items():
+                yield _stem(index, swapped), sums
+
+    def _saved_shape(self, entry: Mapping[str, Any]) -> LayerShape:
+        by_index = dict(enumerate(self.parts))  # unlike a list, it refuses a negative index
+        parts = [by_index[index] for index in entry["tensors"]]
         form = entry["form"] and MatrixForm(parts[0].shape, **entry["form"])
-        left, right = FactorSize(**entry["left"]), FactorSize(**entry["right"])
+        left = FactorSize(**entry["left"])
+        right = FactorSize(**entry["right"])
         shape = LayerShape(tuple(part.position for part in parts), form, left, right)
-        weights = sum(part.count for part in parts)
-        fits = shape.groups * left.order * right.order == weights
+        fits = shape.groups * left.order * right.order == sum(part.count for part in parts)
         if form:
             fits &= len(parts) <= 2 and all(part.entries is None for part in parts)
             fits &= (left.order, right.order) == (form.outputs, form.inputs + len(parts) - 1)
@@ -254,13 +208,5 @@ class Kron(Structure):
         return shape
 
 
-def _names(parts: Sequence[TensorPart]) -> str:
-    first, module = parts[0], parts[0].module
-    others = (
-        p.name.removeprefix(f"{module}.") if p.module == module else p.name for p in parts[1:]
-    )
-    return ", ".join([first.name, *others])
-
-
 def _stem(index: int, swapped: bool) -> str:
-    return f"layers.{index}.{'tied.' if swapped else ''}"
+    return f"layers.{index}.tied." if swapped else f"layers.{index}."
