@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import nn
 
-from .composite import laplace_class
+from .fitted import fitted_class
 from .data.batches import Adapter
 from .errors import (
     check_choice,
@@ -138,7 +138,7 @@ def fit(
 
     with own_modes():
         state, differentiator = run_fit(ranks.together(check), ranks)
-    return laplace_class(state)(state, differentiator, progress)
+    return Laplace(fitted_class(state)(state, differentiator, progress))
 
 
 def load(
@@ -167,4 +167,4 @@ def load(
         state, calibration = checkpoint.read(path, model, likelihood, OutputReader.of(output))
     call = ModelCall(model, adapter, roles=InputRoles(state.inputs), output=state.output)
     differentiator = differentiator_for(state, call, engine, memory_limit)
-    return laplace_class(state)(state, differentiator, progress, calibration)
+    return Laplace(fitted_class(state)(state, differentiator, progress, calibration))

@@ -1,61 +1,31 @@
-"""`Laplace`, the posterior as a user sees it. Each method hands its work to `inference` or
-`predictive`.
-"""
+"""`Laplace`, the posterior as a user sees it. Each method checks its arguments for `fitted/`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from .calibration import check_tolerance
-from .calibration.routing import calibrate, evaluate
-from .data.batches import Batch
-from .data.streams import Stream
-from .errors import (
-    SubnetlapError,
-    check_choice,
-    check_count,
-    check_positive,
-    warn,
-)
+from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
+from .fitted.base import Fitted, Sampling, number_or_tensor
 from .fitted.description import describe
-from .fitted.staleness import require_fresh
-from .fitting.updating import update
-from .jacobians.differentiator import Differentiator, Session
 from .jacobians.planning.plan import Plan
-from .likelihoods.links.quadrature import Quadrature
 from .posterior.state import FitState
-from .prediction.calibration import Calibration
-from .prediction.collect import Collector
-from .prediction.drawn.collecting import collecting
-from .prediction.exact import Linearised
-from .prediction.generated import predict_generated
-from .prediction.offsets import Offsets
+from .prediction.predictor import LINKS, SAMPLED_LINKS, Wanted
 from .prediction.result import Prediction
-from .prediction.sampled import Sampler
 from .serving import to_module
 from .storage import checkpoint
-from .storage.relocation import relocated
-from .subnet import Subnet, parts_of
-from .support.devices import CPU, at_least_float32
-from .support.lock import locked
-from .support.modes import own_modes
-from .support.randomness import Seed, generator, resolve_seed
+from .subnet import Subnet
+from .support.devices import CPU
+from .support.randomness import Seed, resolve_seed
 from .support.ranks import Ranks
-from .tuning import common as tuning
-from .tuning import separately as tuning_separately
+from .tuning.common import DEFAULT_BOUNDS, check_bounds
 from .types import Data, FilePath, Inputs, Numbers, PriorValues
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-_SAMPLED_LINKS = ("sampled", "network")
-_LINKS = ("auto", "sobol", "mc", "probit", "bridge", *_SAMPLED_LINKS)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,22 +40,11 @@ class Laplace:
     Laplace(classification, 10 weights, 50 examples, full ggn, prior_precision=1)
     """
 
-    _state: FitState
-    _differentiator: Differentiator
-    _progress: bool | None
-    _calibration: Calibration | None = None
-    _checks_model: bool = True  # False for a served module's own copy, which nothing changes
-
-    def __post_init__(self) -> None:
-        if self._calibration and self._calibration.state is not self._state:
-            object.__setattr__(self, "_calibration", None)
-            warn(
-                "The new posterior is not calibrated, as the calibration held for the old one "
-                "alone. Call calibrate on it again; until then it predicts as plain Laplace."
-            )
+    _fitted: Fitted
 
     @property
     def subnet(self) -> Subnet:
+        """The weights that the posterior is over."""
         return self._state.subnet
 
     @property
@@ -101,17 +60,17 @@ class Laplace:
     @property
     def plan(self) -> Plan:
         """The engines of the latest pass over data; empty after `load` until there is one."""
-        return self._differentiator.plan
+        return self._fitted.differentiator.plan
 
     @property
     def prior_precision(self) -> float | Tensor:
         """A number, or (S,) float64 on the CPU."""
-        return _plain(self._state.prior.precision.tensor())
+        return number_or_tensor(self._state.prior.precision.tensor())
 
     @property
     def noise_std(self) -> float | Tensor:
         """A number, or float64 on the CPU with one for each output."""
-        return _plain(self._state.likelihood.noise.std)
+        return self._fitted.noise_std()
 
     def precision(self) -> Tensor:
         """The dense posterior precision Ω, (S, S) in float64.
@@ -161,24 +120,20 @@ class Laplace:
         >>> laplace.predict(x[:5]).covariance.shape
         torch.Size([5, 3, 3])
         """
-        check_choice("link", link, _LINKS)
-        samples = None if samples is None else check_count("samples", samples, minimum=2)
-        top_k = None if top_k is None else check_count("top_k", top_k)
-        if (top_k and joint) or (link in _SAMPLED_LINKS and (top_k or joint)):
-            raise SubnetlapError(f"Use only one of top_k, joint and the links {_SAMPLED_LINKS}.")
-        guarantees = self._calibration.guarantees if self._calibration else None
-        with self._session(differentiable) as session:
-            groups = self._inputs(x, "Predict", differentiable)
-            groups, collector = collecting(self._state, session, groups, covariance)
-            if link in _SAMPLED_LINKS:
-                sampler = self._sampler(session, samples or 100, seed, link == "sampled")
-                return Prediction(sampler.predict(groups, collector), guarantees, False)
-            calibration, auto = self._calibration, link == "auto"
-            how = Quadrature(session.dtype, "sobol" if auto else link, samples, resolve_seed(seed))
-            reader = Linearised(
-                session, self._state, how, collector, top_k, joint, calibration, adjusts=auto
-            )
-            return Prediction(reader.predict(groups), guarantees, auto)
+        check_choice("link", link, LINKS)
+        if top_k is not None:
+            top_k = check_count("top_k", top_k)
+        if sum([top_k is not None, bool(joint), link in SAMPLED_LINKS]) > 1:
+            raise SubnetlapError(f"Use only one of top_k, joint and the links {SAMPLED_LINKS}.")
+        wanted = Wanted(
+            link=link,
+            samples=_check_samples(samples),
+            seed=resolve_seed(seed),
+            top_k=top_k,
+            covariance=covariance,
+            joint=joint,
+        )
+        return self._fitted.predict(x, wanted, differentiable)
 
     def compare(
         self, first: Inputs | Data, second: Inputs | None = None, link: str = "auto"
@@ -191,7 +146,8 @@ class Laplace:
         >>> rewards.compare(x[:5], x[5:10]).probs.shape
         torch.Size([5, 2])
         """
-        raise SubnetlapError('compare needs the likelihood "preference"; use predict.')
+        check_choice("link", link, LINKS)
+        return self._fitted.compare(first, second, Wanted(link=link, covariance=None))
 
     def predict_generated(
         self, generated: Inputs, prompt: Inputs, *, samples: int | None = None
@@ -207,11 +163,8 @@ class Laplace:
         >>> sl.fit(lm, [text], "next_token").predict_generated(text, text[:, :4]).probs.shape
         torch.Size([5, 3])
         """
-        samples = None if samples is None else check_count("samples", samples, minimum=2)
-        with self._session() as session:
-            read = partial(self._inputs, task="Predict")
-            state, calibration = self._state, self._calibration
-            return predict_generated(state, calibration, session, read, generated, prompt, samples)
+        wanted = Wanted(samples=_check_samples(samples))
+        return self._fitted.predict_generated(generated, prompt, wanted)
 
     def sample(self, n: int, seed: Seed = None) -> Tensor:
         """(n, S) draws of the subnet's weights. Without a seed, each call gives new ones.
@@ -219,10 +172,7 @@ class Laplace:
         >>> laplace.sample(100, seed=0).shape
         torch.Size([100, 10])
         """
-        weight = list(self._differentiator.model.parameters())[parts_of(self.subnet)[0].position]
-        with torch.inference_mode(False):
-            offsets = self._offsets(n, seed, at_least_float32(weight.dtype)).whole
-            return offsets.add_(self._state.mean.to(offsets.device)).to(weight.device)
+        return self._fitted.sample_weights(check_count("n", n), seed)
 
     def sample_outputs(
         self, x: Inputs | Data, n: int, *, linearised: bool = True, seed: Seed = None
@@ -232,7 +182,7 @@ class Laplace:
         >>> laplace.sample_outputs(x[:5], 100, seed=0).shape
         torch.Size([100, 5, 3])
         """
-        return self._draw(x, n, linearised, seed, targets=False)
+        return self._fitted.sample_functions(x, _sampling(n, linearised, seed))
 
     def sample_targets(
         self, x: Inputs | Data, n: int, *, linearised: bool = True, seed: Seed = None
@@ -242,7 +192,8 @@ class Laplace:
         >>> laplace.sample_targets(x[:5], 100, seed=0).shape
         torch.Size([100, 5])
         """
-        return self._draw(x, n, linearised, seed, targets=True)
+        how = _sampling(n, linearised, seed)
+        return self._fitted.sample_functions(x, replace(how, targets_seed=how.weights_seed + 1))
 
     def tune(
         self,
@@ -250,7 +201,7 @@ class Laplace:
         *,
         separately: bool = False,
         noise: bool = True,
-        bounds: tuple[float, float] = tuning.DEFAULT_BOUNDS,
+        bounds: tuple[float, float] = DEFAULT_BOUNDS,
     ) -> "Laplace":
         """A new posterior with the best prior precision and, for regression, `noise`.
 
@@ -265,19 +216,8 @@ class Laplace:
         >>> laplace.tune(separately=True).log_evidence().shape
         torch.Size([])
         """
-        state, bounds = self._state, tuning.check_bounds(bounds)
-        tuner, tune_noise = (
-            tuning_separately if separately else tuning,
-            state.likelihood.noise.is_free,
-        )
-        if data is None:
-            state.require_evidence()
-            with own_modes():
-                return replace(self, _state=tuner.by_evidence(state, bounds, noise and tune_noise))
-        with self._session() as session:
-            groups = self._stream(data).labelled("Tune")
-            state = tuner.by_validation(state, session, groups, bounds, noise and tune_noise)
-        return replace(self, _state=state)
+        bounds = check_bounds(bounds)
+        return Laplace(self._fitted.tune(data, separately=separately, noise=noise, bounds=bounds))
 
     def calibrate(
         self, data: Data, *, shifted: Data | None = None, tolerance: float | None = None
@@ -302,11 +242,7 @@ class Laplace:
         True
         """
         tolerance = None if tolerance is None else check_tolerance(tolerance)
-        with self._session() as session:
-            groups = self._stream(data).labelled("Calibrate")
-            others = None if shifted is None else self._stream(shifted).labelled("Calibrate")
-            calibration = calibrate(self._state, session, groups, others, tolerance)
-        return replace(self, _state=calibration.state, _calibration=calibration)
+        return Laplace(self._fitted.calibrate(data, shifted, tolerance))
 
     def evaluate(self, data: Data, *, unfamiliar: Inputs | Data | None = None) -> Report:
         """Did it help? Scores on labelled test data, beside temperature scaling and the network.
@@ -319,10 +255,7 @@ class Laplace:
         ['laplace', 'temperature', 'plain']
         >>> gap, standard_error = report.differences["nll"]["temperature"]
         """
-        with self._session() as session:
-            groups = self._stream(data).labelled("Evaluate")
-            others = None if unfamiliar is None else self._inputs(unfamiliar, "Evaluate")
-            return evaluate(self._state, self._calibration, session, groups, others)
+        return self._fitted.evaluate(data, unfamiliar)
 
     def replace(
         self,
@@ -337,16 +270,14 @@ class Laplace:
         >>> laplace.replace(prior_precision=3.0).prior_precision
         3.0
         """
-        state, model = self._state, self._differentiator.model
+        fitted = self._fitted
+        model = fitted.differentiator.model
         with torch.inference_mode(False):
-            prior = state.prior.changed(model, self.subnet, prior_precision, prior_mean)
-        if noise_std is not None:
-            state = state.with_likelihood(
-                state.likelihood.with_noise(state.likelihood.noise.given_after_fit(noise_std))
-            )
+            prior = fitted.state.prior.changed(model, self.subnet, prior_precision, prior_mean)
+            state = fitted.state if noise_std is None else fitted.state_with_noise(noise_std)
         if temperature is not None:
             state = replace(state, temperature=check_positive("temperature", temperature))
-        return replace(self, _state=replace(state, prior=prior))
+        return Laplace(fitted.with_state(replace(state, prior=prior)))
 
     def update(
         self, data: Inputs | Data, *, move_mean: bool = False, group: "ProcessGroup | None" = None
@@ -365,16 +296,8 @@ class Laplace:
         >>> torch.equal(moved.predict(x).mean, model(x))
         False
         """
-        ranks = Ranks(group, self._differentiator.model)
-
-        def open_stream() -> Stream:
-            self._require_fresh()
-            return self._stream(data, ranks.real_examples(data))
-
-        with own_modes():
-            stream = ranks.together(open_stream)
-            state = update(self._state, self._differentiator, stream, ranks, bool(move_mean))
-        return replace(self, _state=state)
+        ranks = Ranks(group, self._fitted.differentiator.model)
+        return Laplace(self._fitted.update(data, bool(move_mean), ranks))
 
     def to_module(self, *, backward: bool = True, example: Inputs | None = None) -> nn.Module:
         """A module that takes the model's inputs, and returns `predict`'s numbers in a dict.
@@ -392,7 +315,7 @@ class Laplace:
         >>> list(predictor(x[:5]))
         ['mean', 'variance', 'probs', 'novelty']
         """
-        return to_module(self, backward, example)
+        return to_module(self._fitted, backward=backward, example=example)
 
     def to(self, device: torch.device | str | int) -> "Laplace":
         """This posterior on `device`, calibration and all. Move the model there first, yourself.
@@ -401,60 +324,31 @@ class Laplace:
         >>> laplace.to("cpu").predict(x).probs.device
         device(type='cpu')
         """
-        with torch.inference_mode(False), locked():
-            differentiator = self._differentiator.anew()
-            state, calibration = relocated(self._state, self._calibration, differentiator, device)
-        return replace(self, _state=state, _differentiator=differentiator, _calibration=calibration)
+        return Laplace(self._fitted.to(device))
 
     def save(self, path: FilePath) -> None:
         """Write one safetensors file, without the model. If that fails, the old file stays.
 
         >>> laplace.save("posterior.safetensors")
         """
-        checkpoint.write(path, self._state, self._calibration)
+        checkpoint.write(path, self._state, self._fitted.calibration)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
-        return describe(self._state, self._calibration)
+        return describe(self._state, self._fitted.calibration)
 
-    def _require_fresh(self) -> None:
-        require_fresh(self._state, self._differentiator)
-
-    @contextmanager
-    def _session(self, differentiable: bool = False) -> Iterator[Session]:
-        if self._checks_model:
-            with torch.inference_mode(False):
-                self._require_fresh()
-        with self._differentiator.open(differentiable, self._state.shift) as session:
-            if self._checks_model and self._state.output_probe is not None:
-                self._state.output_probe.check(session.sandbox)
-            yield session
-
-    def _stream(self, data: Inputs | Data, stop_after: int | None = None) -> Stream:
-        limit = self._differentiator.memory_limit
-        call = replace(self._differentiator.call, arity=self._state.arity)
-        call = self._state.likelihood.labels.configure(call)
-        return call.stream(data, limit, self._progress, stop_after)
-
-    def _inputs(self, x: Inputs | Data, task: str, keep_graph: bool = False) -> Iterator[Batch]:
-        return self._stream(x).inputs(task, keep_graph)
-
-    def _sampler(self, session: Session, n: int, seed: Seed, linearised: bool) -> Sampler:
-        return Sampler(session, self._state, self._offsets(n, seed, session.dtype), linearised)
-
-    def _offsets(self, n: int, seed: Seed, dtype: torch.dtype) -> Offsets:
-        limit = self._differentiator.memory_limit
-        return Offsets(self._state, check_count("n", n), seed, dtype, limit)
-
-    def _draw(
-        self, x: Inputs | Data, n: int, linearised: bool, seed: Seed, targets: bool
-    ) -> Tensor:
-        seed = resolve_seed(seed)
-        with self._session() as session:
-            groups = self._inputs(x, "Sample")
-            collector = Collector(session.dtype, session.sandbox.device, False)
-            target_seed = int(generator(seed + 1).integers(2**62)) if targets else None
-            return self._sampler(session, n, seed, linearised).draw(groups, collector, target_seed)
+    @property
+    def _state(self) -> FitState:
+        return self._fitted.state
 
 
-def _plain(values: Tensor) -> float | Tensor:
-    return float(values) if values.ndim == 0 else values.clone()
+def fitted_of(laplace: Laplace) -> Fitted:
+    """What a `Laplace` holds, for the package's own use."""
+    return laplace._fitted
+
+
+def _check_samples(samples: int | None) -> int | None:
+    return None if samples is None else check_count("samples", samples, minimum=2)
+
+
+def _sampling(n: int, linearised: bool, seed: Seed) -> Sampling:
+    return Sampling(count=check_count("n", n), linearised=linearised, weights_seed=resolve_seed(seed))

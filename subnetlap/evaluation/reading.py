@@ -19,7 +19,8 @@ from ..posterior.curvature import labelled_chunks
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.collect import Collector
-from ..prediction.exact import Linearised, covariance_request
+from ..prediction.exact import ExactPredictor, covariance_request
+from ..prediction.predictor import Wanted
 from ..support.devices import CPU, float64_device, to_float64
 from ..support.reservoir import Reservoir
 from .kinds import ABSENT_CLASS, LEVEL, Columns, Kind, kind_of
@@ -103,23 +104,11 @@ class Reader:
         self._keep(self.labelled, columns, counted)
 
     def _predict(self, group: Batch, layout: OutputLayout) -> Fields:
-        collector = Collector(torch.float64, float64_device(self.session.sandbox.device), False)
-        reader = Linearised(
-            self.session,
-            self.state,
-            self.link,
-            collector,
-            None,
-            False,
-            self.calibration,
-            adjusts=True,
-        )
-        if (
-            self.calibration
-            and 0 < self.state.likelihood.link.contrast_count(layout.width) < layout.width - 2
-        ):
-            reader = replace(reader, top_k=1, summary_alone=True)  # far fewer backward passes
-        fields = reader.predict([group])
+        predictor = ExactPredictor(self.session, self.state, self.calibration)
+        collector = Collector(torch.float64, float64_device(self.session.sandbox.device))
+        for _, some in predictor.predict([replace(group, targets=None)], Wanted(for_scoring=True)):
+            collector.add(some)
+        fields = collector.joined()
         for good in fields["mean"].isfinite(), ~fields["novelty"].isnan():
             if (row := first_bad_row(good)) is not None:
                 name = "unfamiliar" if group.targets is None else "the data"

@@ -2,34 +2,30 @@
 
 from ..likelihoods.registry import label_of
 from ..posterior.state import FitState
-from ..prediction.calibration import Calibration
+from ..prediction.views import AnyCalibration
 
 
-def describe(state: FitState, calibration: Calibration | None) -> str:
-    spec, noise = state.spec, state.likelihood.noise.std
+def describe(state: FitState, calibration: AnyCalibration | None) -> str:
+    """The text that printing a posterior shows."""
     facts = [
-        label_of(spec.likelihood),
+        label_of(state.likelihood),
         f"{len(state.subnet):,} weights",
         f"{state.totals.examples:,} examples",
-        f"{state.curvature.name} {spec.kind}",
-        *([] if state.shift is None else ["moved mean"]),
-        f"prior_precision={_brief(*state.prior.precision.range())}",
-        *(
-            [f"noise_std={_brief(float(noise.min()), float(noise.max()))}"]
-            if state.likelihood.noise.is_free
-            else []
-        ),
+        f"{state.curvature.name} {state.spec.kind}",
     ]
+    if state.shift is not None:
+        facts.append("moved mean")
+    facts.append(f"prior_precision={_brief(*state.prior.precision.range())}")
+    noise = state.likelihood.noise
+    if noise.is_free:
+        facts.append(f"noise_std={_brief(float(noise.std.min()), float(noise.std.max()))}")
+
+    details = [] if calibration is None else [calibration.describe()]
+    details += [f"chose {reason}" for reason in state.reasons]
     blocks = state.curvature.describe()
     width = max((len(names) for names, _ in blocks), default=0)
-    return "\n".join(
-        [
-            f"Laplace({', '.join(facts)})",
-            *([f"  {calibration.describe()}"] if calibration else []),
-            *(f"  chose {reason}" for reason in state.reasons),
-            *(f"  {names:<{width}}  {form}" for names, form in blocks),
-        ]
-    )
+    details += [f"{names:<{width}}  {form}" for names, form in blocks]
+    return "\n  ".join([f"Laplace({', '.join(facts)})", *details])
 
 
 def _brief(low: float, high: float) -> str:

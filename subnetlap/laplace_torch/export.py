@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..data.reading import make_batch
 from ..errors import SubnetlapError
-from ..laplace import Laplace
+from ..laplace import Laplace, fitted_of
 from ..likelihoods.registry import name_of
 from ..model.output_reader import OutputReader
 from ..posterior.state import FitState
@@ -34,8 +34,8 @@ def to_laplace_torch(
     if not isinstance(laplace, Laplace):
         raise SubnetlapError(f"Pass what subnetlap.fit returned, not {type(laplace).__name__}.")
     with torch.inference_mode(False):
-        laplace._require_fresh()
-        state, model = laplace._state, laplace._differentiator.model
+        fitted_of(laplace).require_fresh()
+        state, model = fitted_of(laplace).state, fitted_of(laplace).differentiator.model
         if state.output != OutputReader() or state.likelihood.format_version > 1:
             raise _refusal("it has no output=, several heads, pairs, or noise for each example")
         if state.shift is not None:
@@ -57,7 +57,7 @@ def to_laplace_torch(
             sigma_noise=state.noise / built_in,
             temperature=state.temperature,
             backend=SubnetEF if kind == "ef" else SubnetGGN,
-            backend_kwargs={"memory_limit": laplace._differentiator.memory_limit}
+            backend_kwargs={"memory_limit": fitted_of(laplace).differentiator.memory_limit}
             | (sampling if kind == "mc" else {}),
         )
         # Its formulas take a prior for each of the S weights, but its setters refuse that length.
@@ -80,7 +80,7 @@ def to_laplace_torch(
 
 
 def _output_shape(laplace: Laplace, x: Inputs | None) -> tuple[int, ...]:
-    differentiator = laplace._differentiator
+    differentiator = fitted_of(laplace).differentiator
     if x is not None:
         with differentiator.open() as session:
             session.profile(make_batch(x))

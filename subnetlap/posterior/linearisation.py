@@ -48,16 +48,23 @@ class Linearisation:
     batch: Batch
     spec: CurvatureSpec  # which keeps to this layout's class axis
     layout: OutputLayout
+    targets: Tensor | None  # checked and folded, if the batch has any
+
+    def __getitem__(self, place: slice) -> "Linearisation":
+        """Some of the examples."""
+        targets = None if self.targets is None else self.targets[place]
+        return replace(self, batch=self.batch[place], targets=targets)
 
     @property
     def likelihood(self) -> FoldedLikelihood:
         """The spec's likelihood, for this layout."""
         return self.spec.likelihood
 
-    @cached_property
+    @property
     def y(self) -> Tensor:
-        """The batch's targets, checked and folded, where the batch has them."""
-        return self.likelihood.labels.fold(self.batch, self.layout)
+        """The folded targets, where the batch is known to have some."""
+        assert self.targets is not None
+        return self.targets
 
     def chunks(self, request: RowRequest, directions: DirectionChooser) -> Iterator["LinearChunk"]:
         """The examples in order, a few at a time, with their rows along these `directions`.
@@ -66,7 +73,7 @@ class Linearisation:
         end of each step, so that two chunks' rows are never held at once.
         """
         y = None
-        if self.batch.targets is not None:
+        if self.targets is not None:
             y = send(self.y, float64_device(self.session.device))
 
         def choose(outputs: Tensor, place: slice) -> Directions:
@@ -192,7 +199,8 @@ class LinearChunk:
 def linearise(session: Session, spec: CurvatureSpec, batch: Batch) -> Linearisation:
     """Look at the outputs of a group of examples, whose rows can then be had in chunks."""
     spec, layout = spec.for_outputs(session.output_shape(batch), batch.targets)
-    return Linearisation(session, batch, spec, layout)
+    targets = None if batch.targets is None else spec.likelihood.labels.fold(batch, layout)
+    return Linearisation(session, batch, spec, layout, targets)
 
 
 def require_finite(outputs: Tensor, batch: Batch, start: int = 0) -> None:

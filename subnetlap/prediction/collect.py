@@ -1,4 +1,6 @@
-"""Joining the chunks' results into one prediction."""
+"""Joining the predictions for a few examples at a time into one."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -6,48 +8,91 @@ from torch.nn.functional import pad
 
 from ..errors import SubnetlapError
 from ..likelihoods.links.base import Fields
+from ..support.memory import require_memory
 
-_ALWAYS_KEPT_ELEMENTS = 1024  # of one example's covariance
-_KEPT_BYTES = 2**28
 # For a class that a batch lacks, such as an answer's position beyond a shorter text.
 _ABSENT_CLASS = {"mean": -torch.inf, "variance": 0.0, "covariance": 0.0, "probs": 0.0}
+_CHECK_EVERY = 2**28  # bytes of results
 
 
 class Collector:
-    def __init__(self, dtype: torch.dtype, device: torch.device, covariance: bool | None) -> None:
-        self.dtype, self.device, self.choice = dtype, device, covariance
-        self.pieces: dict[str, list[Tensor]] = {}
-        self._covariance_bytes = 0
+    """Keeps the fields of consecutive examples on one device, and joins them at the end."""
 
-    def wants_covariance(self, examples: int, elements: int) -> bool:
-        """Whether to keep `elements` of covariance for each of `examples` more."""
-        self._covariance_bytes += examples * elements * self.dtype.itemsize
-        large = elements > _ALWAYS_KEPT_ELEMENTS and self._covariance_bytes > _KEPT_BYTES
-        if self.choice is None and large:
-            self.choice = False
-            self.pieces.pop("covariance", None)
-        return self.choice is not False
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype = dtype
+        self._device = device
+        self._pieces: dict[str, list[Tensor]] = {}
 
     def add(self, fields: Fields) -> None:
-        one_softmax = [fields[n].ndim for n in ("probs", "entropy") if n in fields] == [2, 1]
-        for name, value in fields.items():
-            if value.is_floating_point() and name != "mean":
-                value = value.to(self.dtype)
-            pieces = self.pieces.setdefault(name, [])
-            ragged = one_softmax and name in _ABSENT_CLASS
-            if pieces and pieces[0].shape[1:] != value.shape[1:] and not ragged:
-                raise SubnetlapError(
-                    f"The batches give outputs of different shapes, {tuple(pieces[0].shape[1:])} "
-                    f"and {tuple(value.shape[1:])}; pad them alike, or predict one at a time."
-                )
-            pieces.append(value.to(self.device))
+        """Keep the next examples' fields. Once some lack a covariance, none keeps one."""
+        if "covariance" not in fields:
+            self._pieces.pop("covariance", None)
+        self._check(fields)
+        for name, values in fields.items():
+            if values.is_floating_point() and name != "mean":
+                values = values.to(self._dtype)
+            self._pieces.setdefault(name, []).append(values.to(self._device))
 
     def joined(self) -> Fields:
-        return {name: torch.cat(_alike(name, self.pieces.pop(name))) for name in list(self.pieces)}
+        """Each field for all the examples. The collector is then empty."""
+        return {name: self._join(name, self._pieces.pop(name)) for name in list(self._pieces)}
+
+    def _check(self, fields: Fields) -> None:
+        axes = [fields[name].ndim for name in ("probs", "entropy") if name in fields]
+        is_one_softmax = axes == [2, 1]
+        for name, pieces in self._pieces.items():
+            if not (is_one_softmax and name in _ABSENT_CLASS):
+                require_same_shape(pieces[0], fields[name])
+
+    def _join(self, name: str, pieces: list[Tensor]) -> Tensor:
+        if len({piece.shape[1:] for piece in pieces}) > 1:
+            width = max(piece.shape[-1] for piece in pieces)
+            fill = _ABSENT_CLASS[name]
+            pieces = [pad(p, (0, width - p.shape[-1]) * (p.ndim - 1), value=fill) for p in pieces]
+        return torch.cat(pieces)
 
 
-def _alike(name: str, pieces: list[Tensor]) -> list[Tensor]:
-    if len({piece.shape[1:] for piece in pieces}) == 1:
-        return pieces
-    width, value = max(piece.shape[-1] for piece in pieces), _ABSENT_CLASS[name]
-    return [pad(p, (0, width - p.shape[-1]) * (p.ndim - 1), value=value) for p in pieces]
+class SequenceCollector(Collector):
+    """For sequences of several lengths, over a vocabulary that may well fill the memory."""
+
+    _unchecked_bytes = 0
+
+    def _check(self, fields: Fields) -> None:
+        self._unchecked_bytes += sum(values.nbytes for values in fields.values())
+        if self._unchecked_bytes > _CHECK_EVERY:
+            self._unchecked_bytes = 0
+            cure = "Pass top_k, or predict fewer sequences at once."
+            require_memory(2 * _CHECK_EVERY, self._device, "More of this prediction", cure)
+
+    def _join(self, name: str, pieces: list[Tensor]) -> Tensor:
+        return filled(pieces)
+
+
+def require_same_shape(earlier: Tensor, later: Tensor) -> None:
+    """Refuse two batches' results that cannot be joined along axis 0."""
+    if earlier.shape[1:] != later.shape[1:]:
+        raise SubnetlapError(
+            f"The batches give outputs of different shapes, {tuple(earlier.shape[1:])} and "
+            f"{tuple(later.shape[1:])}; pad them alike, or predict one at a time."
+        )
+
+
+def filled(pieces: list[Tensor]) -> Tensor:
+    """Join along axis 0, and fill up shorter pieces on the right with NaN, false or −1.
+
+    It empties the list as it goes, so that no value is held twice.
+    """
+    if len(pieces) == 1:
+        return pieces.pop()
+    shape = [max(sizes) for sizes in zip(*(piece.shape[1:] for piece in pieces), strict=True)]
+    whole = pieces[0].new_empty(sum(map(len, pieces)), *shape)
+    integer_fill = 0 if whole.dtype == torch.bool else -1
+    start = 0
+    while pieces:
+        piece = pieces.pop(0)
+        rows = whole[start : start + len(piece)]
+        if rows.shape != piece.shape:
+            rows.fill_(math.nan if whole.is_floating_point() else integer_fill)
+        rows[tuple(map(slice, piece.shape))] = piece
+        start += len(piece)
+    return whole

@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,49 +17,32 @@ from ..likelihoods.links.quadrature import Quadrature
 from ..model.unwrapping import innermost
 from ..posterior.state import FitState
 from ..support.devices import CPU
+from ..types import Inputs
 from .calibration import Calibration
 from .collect import Collector
-from .exact import Linearised
+from .choice import choose_predictor
+from .predictor import Wanted
 from .result import Prediction
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask")
-
-
-def predict_generated(
-    state: FitState,
-    calibration: Calibration | None,
-    session: Session,
-    read: Callable[[Any], Iterable[Batch]],
-    result: Any,
-    prompt: Any,
-    samples: int | None,
-) -> Prediction:
-    if not state.likelihood.labels.are_shifted:
-        raise SubnetlapError('predict_generated needs a fit with the likelihood "next_token".')
-    generated = Generated.of(session.sandbox.model, result, prompt)
-    collector = AnswerCollector(generated, session.dtype, session.sandbox.device)
-    link = Quadrature(session.dtype, samples=samples)
-    reader = Linearised(session, state, link, collector, None, False, calibration, adjusts=True)
-    # The guarantees speak of text like the calibration data's, which the model's own is not.
-    return Prediction(reader.predict(read(generated.inputs)))
 
 
 @dataclass(frozen=True, eq=False)
 class Generated:
     """Prompts with their answers, as the model saw them while it generated."""
 
-    inputs: Any  # for one call of the model
+    inputs: Inputs  # for one call of the model
     tokens: Tensor  # (sequences, new), on the CPU
     is_real: Tensor  # the same: up to and with the end token
 
     @classmethod
-    def of(cls, model: nn.Module, result: Any, prompt: Any) -> "Generated":
-        model, sequences = (
-            innermost(model),
-            _tokens(getattr(result, "sequences", result), "generated"),
-        )
+    def of(cls, model: nn.Module, result: object, prompt: object) -> "Generated":
+        """From what `model.generate` returned, and the tokens or mapping that it got."""
+        model = innermost(model)
+        sequences = _tokens(getattr(result, "sequences", result), "generated")
         given = dict(prompt) if isinstance(prompt, Mapping) else {"input_ids": prompt}
-        if others := [name for name in given if name not in _TOKEN_INPUTS]:
+        others = [name for name in given if name not in _TOKEN_INPUTS]
+        if others:
             raise SubnetlapError(
                 f"predict_generated cannot extend {others[0]} over the answer. Pass a prompt of "
                 "input_ids and attention_mask, or build the whole inputs and call predict."
@@ -68,9 +50,11 @@ class Generated:
         ids = _tokens(given.get("input_ids"), "prompt")
         if given.get("attention_mask") is None:
             given["attention_mask"] = _implied_mask(model, ids)
-        mask, length = _tokens(given["attention_mask"], "attention_mask") != 0, ids.shape[1]
+        mask = _tokens(given["attention_mask"], "attention_mask") != 0
+        length = ids.shape[1]
         copies = len(sequences) // len(ids)  # with num_return_sequences, they follow one another
-        ids, mask = (each.repeat_interleave(copies, dim=0) for each in (ids, mask))
+        ids = ids.repeat_interleave(copies, dim=0)
+        mask = mask.repeat_interleave(copies, dim=0)
         if sequences.shape[1] <= length or not torch.equal(sequences[:, :length], ids):
             raise SubnetlapError(
                 f"The generated sequences {tuple(sequences.shape)} do not each begin with their "
@@ -88,27 +72,40 @@ class Generated:
         return cls(inputs, tokens, is_end.cumsum(dim=1) - is_end.long() == 0)
 
 
-class AnswerCollector(Collector):
-    """Keeps of each position the token that came next."""
+def predict_generated(
+    session: Session,
+    state: FitState,
+    calibration: Calibration | None,
+    groups: Iterable[Batch],
+    text: Generated,
+    wanted: Wanted,
+) -> Prediction:
+    """Predict for the `groups` of the text's inputs, and keep what speaks of its new tokens."""
+    predictor, groups = choose_predictor(session, state, calibration, groups, wanted)
+    collector = Collector(session.dtype, session.device)
+    start = 0
+    for group, fields in predictor.predict(groups, wanted):
+        place = slice(start, start + len(group.batch))
+        collector.add(_at_tokens(fields, text.tokens[place], text.is_real[place]))
+        start = place.stop
+        del fields
+    # The guarantees speak of text like the calibration data's, which the model's own is not.
+    return Prediction(collector.joined())
 
-    def __init__(self, generated: Generated, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(dtype, device, covariance=False)
-        self._generated, self._done = generated, 0
 
-    def add(self, fields: Fields) -> None:
-        place = slice(self._done, self._done + len(fields["mean"]))
-        tokens, is_real = self._generated.tokens[place], self._generated.is_real[place]
-        self._done, kept = place.stop, {"classes": tokens.masked_fill(~is_real, -1)}
-        for name, values in fields.items():
-            values = values[:, -tokens.shape[1] :]
-            if values.ndim == 3:
-                index = tokens.clamp(max=values.shape[2] - 1).to(values.device)
-                values = values.gather(2, index.unsqueeze(2)).squeeze(2)
-            kept[name] = values.masked_fill(~is_real.to(values.device), math.nan)
-        super().add(kept)
+def _at_tokens(fields: Fields, tokens: Tensor, is_real: Tensor) -> Fields:
+    """Keep of each of the last positions the token that came next."""
+    kept = {"classes": tokens.masked_fill(~is_real, -1)}
+    for name, values in fields.items():
+        values = values[:, -tokens.shape[1] :]
+        if values.ndim == 3:
+            index = tokens.clamp(max=values.shape[2] - 1).to(values.device)
+            values = values.gather(2, index.unsqueeze(2)).squeeze(2)
+        kept[name] = values.masked_fill(~is_real.to(values.device), math.nan)
+    return kept
 
 
-def _tokens(value: Any, name: str) -> Tensor:
+def _tokens(value: object, name: str) -> Tensor:
     value = torch.as_tensor(value) if isinstance(value, np.ndarray) else value
     if not isinstance(value, Tensor) or value.ndim != 2 or not value.numel():
         got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
@@ -120,11 +117,12 @@ def _tokens(value: Any, name: str) -> Tensor:
 
 
 def _special(model: nn.Module, name: str) -> Tensor:
-    """No, one or several ids."""
-    configs = (getattr(model, each, None) for each in ("generation_config", "config"))
-    found = (getattr(config, f"{name}_token_id", None) for config in configs)
-    ids: Any = next((each for each in found if each is not None), [])
-    return torch.as_tensor(ids, dtype=torch.long, device=CPU).flatten()
+    """The ids of a special token, such as "eos": none, one or several."""
+    for config_name in "generation_config", "config":
+        ids = getattr(getattr(model, config_name, None), f"{name}_token_id", None)
+        if ids is not None:
+            return torch.as_tensor(ids, dtype=torch.long, device=CPU).flatten()
+    return torch.empty(0, dtype=torch.long, device=CPU)
 
 
 def _implied_mask(model: nn.Module, ids: Tensor) -> Tensor:
@@ -133,7 +131,7 @@ def _implied_mask(model: nn.Module, ids: Tensor) -> Tensor:
     return ~torch.isin(ids, padding[~torch.isin(padding, _special(model, "eos"))])
 
 
-def _inputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Any:
+def _inputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Inputs:
     """`generate` counts positions from the first real token, which a plain call does not."""
     base = getattr(model, "get_base_model", lambda: model)()
     names = inspect.signature(base.forward).parameters

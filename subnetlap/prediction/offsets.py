@@ -1,4 +1,4 @@
-"""Draws of the weights around their fitted values, a block at a time."""
+"""Draws of the weights around the posterior's mean, a block at a time."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -6,45 +6,54 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..posterior.state import FitState
+from ..structures.base import Covariance
+from ..support import budget
 from ..support.memory import require_memory
 from ..support.randomness import Seed, generator, normal, resolve_seed
 
-_BLOCK_SHARE = 5  # one in this many bytes of the memory limit holds draws
-_WORK_SHARE, _WORK_BYTES = 5, 64  # the same for making them, and what that takes for each weight
+WORK_BYTES = 64  # for each weight of a draw that is being made
 _MOST_ELEMENTS = 2**23  # made at once
 
 
 class Offsets:
-    """`count` draws of θ minus its fitted value. They depend on the seed, and on no limit."""
+    """`count` draws of the weights minus their mean. They depend on the seed, and on no limit."""
 
     def __init__(
-        self, state: FitState, count: int, seed: Seed, dtype: torch.dtype, memory_limit: int
+        self, covariance: Covariance, count: int, seed: Seed, dtype: torch.dtype, memory_limit: int
     ) -> None:
-        self.covariance, self.size, self.count = state.covariance, len(state.subnet), count
-        self.seed, self.dtype = resolve_seed(seed), dtype
-        affordable = memory_limit // (_BLOCK_SHARE * self.size * dtype.itemsize)
+        self.count = count
+        self._covariance = covariance
+        self._size = covariance.curvature.size
+        self._seed = resolve_seed(seed)
+        self._dtype = dtype
+        affordable = budget.DRAW_BLOCK.of(memory_limit) // (self._size * dtype.itemsize)
         self.block = max(1, min(count, affordable))
-        elements = min(_MOST_ELEMENTS, memory_limit // (_WORK_SHARE * _WORK_BYTES))
-        self._at_once = max(1, elements // self.size)
+        elements = min(_MOST_ELEMENTS, budget.MAKING_DRAWS.of(memory_limit) // WORK_BYTES)
+        self._at_once = max(1, elements // self._size)
+
+    @property
+    def are_kept(self) -> bool:
+        """Whether all the draws fit in one block, which is then made only once."""
+        return self.block == self.count
 
     def __iter__(self) -> Iterator[Tensor]:
         """Blocks (n, S), the same each time. A block lasts only until the next is asked for."""
-        return iter([self.whole]) if self.block == self.count else self._blocks(self.block)
+        return iter([self.whole]) if self.are_kept else self._blocks(self.block)
 
     @cached_property
     def whole(self) -> Tensor:
-        """(count, S)."""
-        what = f"{self.count:,} samples of {self.size:,} weights"
-        needed = self.count * self.size * self.dtype.itemsize
-        require_memory(needed, self.covariance.device, what, "Draw fewer at once.")
+        """All the draws, (count, S)."""
+        what = f"{self.count:,} samples of {self._size:,} weights"
+        needed = self.count * self._size * self._dtype.itemsize
+        require_memory(needed, self._covariance.device, what, "Draw fewer at once.")
         return next(self._blocks(self.count))
 
     def _blocks(self, length: int) -> Iterator[Tensor]:
-        rng, device = generator(self.seed), self.covariance.device
-        buffer = torch.empty(length, self.size, dtype=self.dtype, device=device)
+        rng = generator(self._seed)
+        device = self._covariance.device
+        buffer = torch.empty(length, self._size, dtype=self._dtype, device=device)
         for start in range(0, self.count, length):
             block = buffer[: self.count - start]
-            for some in block.split(self._at_once):
-                some.copy_(self.covariance.root_matmul(normal(rng, tuple(some.shape), device)))
+            for draws in block.split(self._at_once):
+                draws.copy_(self._covariance.root_matmul(normal(rng, tuple(draws.shape), device)))
             yield block

@@ -12,6 +12,9 @@ from ..errors import SubnetlapError
 from ..support.devices import check_device
 
 
+FOLLOWED = "_followed"  # the field (batch, positions) that tells the metrics to shift, and where
+
+
 class _UnavailableError(SubnetlapError, AttributeError):
     """Also an `AttributeError`, so that `hasattr` can ask for `novelty_p_value`."""
 

@@ -1,4 +1,4 @@
-"""What becomes of a chunk's sampled outputs, which arrive a block of samples at a time."""
+"""What becomes of a few examples' sampled outputs, which arrive a block of samples at a time."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -7,127 +7,113 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.base import Fields
-from ..model.layout import TOGETHER, OutputLayout
+from ..model.layout import OutputLayout
+from ..posterior.linearisation import Linearisation
 from ..support.devices import convert, convert_like, to_float64
 
 _TARGET_ELEMENTS = 2**16  # of sampled outputs for which targets are drawn at once
 
 
 class Reader(ABC):
-    @abstractmethod
-    def add(self, changes: Tensor) -> None:
-        """Sampled outputs minus the network's, (n, examples, *shape)."""
+    """Takes in the sampled outputs of a `group` of examples, around the outputs `centre`."""
+
+    def __init__(self, group: Linearisation, centre: Tensor) -> None:
+        self.group = group
+        self.centre = centre
 
     @abstractmethod
-    def fields(self) -> Fields:
-        """With the examples on axis 0, once all samples have been added."""
+    def add(self, changes: Tensor) -> None:
+        """Take the next samples' outputs minus the centre, (n, examples, *shape)."""
 
 
 class Moments(Reader):
-    """A prediction."""
+    """Sums what a prediction needs. It has a covariance within `blocks`, if they are given."""
 
     def __init__(
-        self,
-        outputs: Tensor,
-        layout: OutputLayout,
-        likelihood: FoldedLikelihood,
-        linearised: bool,
-        keeps_covariance: bool,
+        self, group: Linearisation, centre: Tensor, linearised: bool, blocks: OutputLayout | None
     ) -> None:
-        self.outputs, self.layout, self.likelihood = outputs, layout, likelihood
-        self.linearised, self.keeps_covariance = linearised, keeps_covariance
-        self.sums, self.statistics, self.count = _Sums(), _Sums(), 0
+        super().__init__(group, centre)
+        self._linearised = linearised
+        self._blocks = blocks
+        self._moments = _Means()
+        self._statistics = _Means()
 
     def add(self, changes: Tensor) -> None:
-        f, self.count = self.layout.fold(to_float64(self.outputs)), self.count + len(changes)
-        change = self.layout.fold(to_float64(changes).flatten(0, 1)).unflatten(0, (-1, len(f)))
-        self.sums.add(change=change, square=change.square())
-        if self.keeps_covariance:
-            grouped = change.reshape(len(change), -1, covariance_layout(self.layout).width)
-            self.sums.add(outer=torch.einsum("nbi,nbj->bij", grouped, grouped)[None])
-        self.statistics.add(**self.likelihood.link.draw_statistics(f, change, self.linearised))
+        layout = self.group.layout
+        f = layout.fold(to_float64(self.centre))
+        changes = layout.fold(to_float64(changes).flatten(0, 1)).unflatten(0, (-1, len(f)))
+        self._moments.add({"change": changes, "square": changes.square()})
+        if self._blocks is not None:
+            by_block = changes.reshape(len(changes), -1, self._blocks.width)
+            outer = torch.einsum("nbi,nbj->bij", by_block, by_block)
+            self._moments.add_sum("outer", outer, len(changes))
+        link = self.group.likelihood.link
+        self._statistics.add(link.draw_statistics(f, changes, mirror=self._linearised))
 
     def fields(self) -> Fields:
-        layout, sums, f = self.layout, self.sums, self.layout.fold(to_float64(self.outputs))
-        shift = torch.zeros_like(f) if self.linearised else sums.mean("change")
-        variance = (sums.mean("square") - shift.square()).clamp(min=0)
+        """The prediction's fields, once all the samples have been added."""
+        layout = self.group.layout
+        moments = self._moments.means()
+        f = layout.fold(to_float64(self.centre))
+        shift = torch.zeros_like(f) if self._linearised else moments["change"]
+        variance = (moments["square"] - shift.square()).clamp(min=0)
         fields = {
-            "mean": layout.unfold(f + shift).to(self.outputs.dtype),
+            "mean": layout.unfold(f + shift).to(self.centre.dtype),
             "variance": layout.unfold(variance),
         }
-        if self.keeps_covariance:
-            blocks = covariance_layout(layout)
-            centre = shift.reshape(-1, blocks.width)
-            covariance = sums.totals["outer"] / self.count - centre[:, :, None] * centre[:, None]
-            fields["covariance"] = covariance.unflatten(0, (len(f), *blocks.position_shape))
-        means = {name: self.statistics.mean(name) for name in self.statistics.totals}
-        return fields | self.likelihood.link.from_moments(f + shift, variance, means, layout)
+        if self._blocks is not None:
+            by_block = shift.reshape(-1, self._blocks.width)
+            covariance = moments["outer"] - by_block[:, :, None] * by_block[:, None]
+            fields["covariance"] = covariance.unflatten(0, (len(f), *self._blocks.position_shape))
+        link = self.group.likelihood.link
+        return fields | link.from_moments(f + shift, variance, self._statistics.means(), layout)
 
 
-class Outputs(Reader):
-    """The samples themselves, as "draws" (examples, count, *shape)."""
+class Samples(Reader):
+    """Keeps the samples themselves, as `outputs` (count, examples, *shape)."""
 
-    def __init__(self, outputs: Tensor, count: int, dtype: torch.dtype) -> None:
-        self.outputs, self.filled = outputs, 0
-        self.draws = outputs.new_empty(count, *outputs.shape, dtype=dtype)
-
-    def add(self, changes: Tensor) -> None:
-        place = slice(self.filled, self.filled + len(changes))
-        self.draws[place], self.filled = (
-            self.outputs + convert_like(changes, self.draws),
-            place.stop,
-        )
-
-    def fields(self) -> Fields:
-        return {"draws": self.draws.transpose(0, 1)}
-
-
-class Targets(Reader):
-    """A target for each sample. They are drawn example by example, so no chunking changes them."""
-
-    def __init__(
-        self,
-        outputs: Outputs,
-        layout: OutputLayout,
-        likelihood: FoldedLikelihood,
-        rng: np.random.Generator,
-    ) -> None:
-        self.outputs, self.layout, self.likelihood, self.rng = outputs, layout, likelihood, rng
+    def __init__(self, group: Linearisation, centre: Tensor, count: int) -> None:
+        super().__init__(group, centre)
+        self.outputs = centre.new_empty(count, *centre.shape, dtype=group.session.dtype)
+        self._filled = 0
 
     def add(self, changes: Tensor) -> None:
-        self.outputs.add(changes)
+        place = slice(self._filled, self._filled + len(changes))
+        self.outputs[place] = self.centre + convert_like(changes, self.outputs)
+        self._filled = place.stop
 
-    def fields(self) -> Fields:
-        draws, layout = self.outputs.fields()["draws"], self.layout
+    def targets(self, rng: np.random.Generator) -> Tensor:
+        """A target for each sample. They are drawn example by example, whatever the chunks."""
+        layout = self.group.layout
         step = max(1, _TARGET_ELEMENTS // (layout.positions * layout.width))
         pieces = [
-            self.likelihood.sample(layout.fold(to_float64(some)), layout, self.rng)
-            for example in draws
-            for some in example.split(step)
+            self.group.likelihood.sample(layout.fold(to_float64(outputs)), layout, rng)
+            for example in self.outputs.unbind(dim=1)
+            for outputs in example.split(step)
         ]
-        dtype = draws.dtype if pieces[0].is_floating_point() else pieces[0].dtype
-        return {
-            "draws": convert(torch.cat(pieces), draws.device, dtype).unflatten(0, draws.shape[:2])
-        }
+        dtype = self.outputs.dtype if pieces[0].is_floating_point() else pieces[0].dtype
+        targets = convert(torch.cat(pieces), self.outputs.device, dtype)
+        return targets.unflatten(0, (len(self.centre), -1)).transpose(0, 1)
 
 
-def covariance_layout(layout: OutputLayout) -> OutputLayout:
-    """Which outputs share a covariance."""
-    return OutputLayout(layout.shape, layout.axis or TOGETHER)
+class _Means:
+    """Running means of named terms."""
 
-
-class _Sums:
     def __init__(self) -> None:
-        self.totals: Fields = {}
-        self.counts: Counter[str] = Counter()
+        self._sums: Fields = {}
+        self._counts: Counter[str] = Counter()
 
-    def add(self, **terms: Tensor) -> None:
-        """Add up each term over its axis 0."""
+    def add(self, terms: Fields) -> None:
+        """Add each of the terms along its axis 0."""
         for name, term in terms.items():
-            self.totals[name] = self.totals.get(name, 0) + term.sum(dim=0)
-            self.counts[name] += len(term)
+            self.add_sum(name, term.sum(dim=0), len(term))
 
-    def mean(self, name: str) -> Tensor:
-        return self.totals[name] / self.counts[name]
+    def add_sum(self, name: str, total: Tensor, count: int) -> None:
+        """Add `count` terms that have been summed already."""
+        self._sums[name] = self._sums.get(name, 0) + total
+        self._counts[name] += count
+
+    def means(self) -> Fields:
+        """The mean of each name's terms."""
+        return {name: total / self._counts[name] for name, total in self._sums.items()}

@@ -1,129 +1,165 @@
-"""Plain Laplace's probabilities for the k likeliest classes, with all the others as one more.
+"""`top_k`: the k likeliest classes, with the log-sum-exp of all the others as one more."""
 
-The others' log-sum-exp is convex, so its linearisation alone leaves them too small a share.
-"""
-
-from dataclasses import dataclass
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..data.batches import Batch
-from ..jacobians.differentiator import Session
-from ..likelihoods.base import FoldedLikelihood
+from ..errors import SubnetlapError, UnsupportedModelError
+from ..jacobians.directions import Directions
 from ..likelihoods.links.base import Fields
-from ..likelihoods.links.quadrature import Quadrature, logit_root
+from ..likelihoods.links.quadrature import Quadrature, default_points, logit_root
 from ..likelihoods.links.softmax import entropy_of
 from ..model.layout import OutputLayout
-from ..posterior.state import FitState
+from ..posterior.linearisation import LinearChunk, Linearisation, Outputs
 from ..support.devices import to_float64
-from .drawn.draws import Draws
-from .drawn.estimate import draws_within, weight_count
-from .drawn.passes import Passes, Piece, Tally, slices
+from .bases import Basis
+from .drawn.correction import correction_factors, with_rest
+from .drawn.passes import slices
+from .predictor import CovarianceRoom, Predictor, Wanted
 
-_SPARE_PASSES = 64  # backward passes for one example that cost less than the draws would
-_DRAWS, _DRAW_WORK = (32, 1000), 2**19
-_LARGE_MODEL, _ITS_DRAWS = 2**23, (8, 1000)  # weights; each draw costs about four forward passes
-
-
-def takes_all_classes(layout: OutputLayout, k: int) -> bool:
-    return layout.positions * (layout.width - k - 1) <= _SPARE_PASSES
-
-
-def from_all_classes(
-    likelihood: FoldedLikelihood, f: Tensor, covariance: Tensor, classes: Tensor, link: Quadrature
-) -> Fields:
-    """Folded fields from the whole covariance, (batch, positions, C, C)."""
-    layout = OutputLayout(tuple(f.shape[1:]), 2)
-    probs = to_float64(likelihood.link.predict(f, covariance, layout, link)["probs"])
-    points = link.points(f.shape[2], f.device).double()
-    flat, tops = f.flatten(0, 1), classes.flatten(0, 1)
-    roots, pieces = logit_root(covariance.flatten(0, 1), link.may_wait), []
-    for rows in slices(len(flat), points.numel(), f.device):
-        draws = (flat[rows, None] + (roots[rows] @ points).mT).transpose(0, 1)
-        pieces.append(_information(_merged(draws, tops[rows]).log_softmax(dim=2)))
-    return _fields(probs.gather(2, classes), torch.cat(pieces).view(f.shape[:2]))
+_SPARE_PASSES = 64  # backward passes for one example that cost less than a correction would
 
 
 @dataclass(frozen=True, eq=False)
-class Correction:
-    """Factors on the linearised result, from draws through the true softmax and through that one.
+class TopClasses(Basis):
+    """Directions for some of the likeliest classes and for the rest, or else for all classes."""
 
-    Their noise is mostly shared, and cancels. A probability's factor is never above 1.
-    """
-
-    factors: Tensor  # (examples, positions, k + 1): on the probabilities, then the information
+    k: int
+    taken: int | None  # how many classes have a direction of their own; None for all, in order
+    # (examples, positions, k + 1), on plain Laplace's probabilities and then its information
+    correction: Tensor | None
+    quadrature: Quadrature
+    keeps_covariance: bool
 
     @classmethod
     def of(
-        cls, session: Session, state: FitState, group: Batch, k: int, link: Quadrature
-    ) -> "Correction":
-        layout = state.spec.for_outputs(session.output_shape(group))[1]
-        bounds = _ITS_DRAWS if weight_count(session) > _LARGE_MODEL else _DRAWS
-        count = min(link.samples or draws_within(session, layout, _DRAW_WORK, bounds), bounds[1])
-        passes = Passes(session, state, [Draws(count, None, link.seed)])
-        tallies = passes.tallies([group], lambda piece, f: _BothSoftmaxes(piece, f, k))
-        return cls(torch.cat([each.factors() for each in tallies]))
-
-    def applied(self, linearised: Fields, place: slice) -> Fields:
-        """To the folded fields of the examples at `place`, over k + 1 classes."""
-        factors = self.factors[place]
-        probs = linearised["probs"][..., :-1] * factors[..., :-1]
-        return _fields(probs, linearised["mutual_information"] * factors[..., -1])
-
-
-class _BothSoftmaxes(Tally):
-    def __init__(self, piece: Piece, f: Tensor, k: int) -> None:
-        super().__init__(piece, f, f.topk(k, dim=2).indices)
-        self._f, self._draws = f.flatten(0, 1), 0
-        # For the true softmax and the linearised one: log Σ probabilities, and Σ entropy.
-        logits = to_float64(self.logits).flatten(0, 1)
-        self._sums = logits.new_full((2, len(logits), k + 1), -torch.inf)
-        self._entropies = logits.new_zeros(2, len(logits))
-
-    def needs_all_classes(self, draws: Draws) -> bool:
-        return True
+        cls,
+        predictor: Predictor,
+        group: Linearisation,
+        wanted: Wanted,
+        room: CovarianceRoom,
+        quadrature: Quadrature,
+    ) -> "TopClasses":
+        """With the fewest directions that give `wanted.top_k` classes' fields."""
+        k = wanted.top_k
+        layout = group.layout
+        link = group.likelihood.link
+        if k is None or not link.is_softmax or k > layout.width:
+            raise SubnetlapError(f'top_k={k} needs "classification" with at least that many classes.')
+        keeps = room.takes(len(group.batch), _blocks_of_top(layout, k))
+        basis = cls(group, k, None, None, quadrature, keeps)
+        # The top directions depend on f, but an engine takes them as constants.
+        if group.session.differentiable:
+            return basis
+        taken = k
+        if predictor.calibration is not None:
+            taken = max(k, link.contrast_count(layout.width) + 1)
+        if predictor.uses_calibrated_link(wanted):
+            return replace(basis, taken=taken)
+        if layout.positions * (layout.width - k - 1) > _SPARE_PASSES:
+            with suppress(UnsupportedModelError):  # the model takes no draws
+                correction = correction_factors(predictor.state, group, k, quadrature)
+                return replace(basis, taken=taken, correction=correction)
+        return basis
 
     @property
-    def held_bytes(self) -> int:
-        return self._f.nbytes + self._sums.nbytes
+    def blocks(self) -> OutputLayout:
+        layout = self.group.layout
+        return layout if self.taken is None else _blocks_of_top(layout, self.taken)
 
-    def add(self, draws: Draws, changes: Tensor) -> None:
-        changes, tops = changes.flatten(1, 2), self.classes.flatten(0, 1)
-        self._draws += 2 * len(changes)
-        for rows in slices(len(self._f), len(changes) * self._f.shape[1], self._f.device):
-            f, change = to_float64(self._f[rows]), to_float64(changes[:, rows])
-            top = tops[rows].to(f.device)
-            shares = f.scatter(1, top, -torch.inf).softmax(dim=1)
-            along = change.gather(2, top.expand(len(change), -1, -1))
-            along = torch.cat([along, (change * shares).sum(dim=2, keepdim=True)], dim=2)
-            true = _merged(torch.cat([f + change, f - change]), top)
-            both = torch.stack([true, _merged(f[None], top) + torch.cat([along, -along])])
-            log_probs = both.log_softmax(dim=3)
-            self._sums[:, rows] = self._sums[:, rows].logaddexp(log_probs.logsumexp(dim=1))
-            self._entropies[:, rows] += entropy_of(log_probs).sum(dim=1)
+    def directions(self, outputs: Outputs) -> Directions:
+        if self.taken is None:
+            return self.group.each_output(outputs)
+        return Directions(_top_directions(outputs.f, self.taken), self.group.layout)
 
-    def factors(self) -> Tensor:
-        log_probs = self._sums.log_softmax(dim=2)
-        true, linear = (entropy_of(log_probs) - self._entropies / self._draws).clamp(min=1e-14)
-        factors = [(log_probs[0] - log_probs[1])[:, :-1].exp(), (true / linear).unsqueeze(1)]
-        return torch.cat(factors, dim=1).nan_to_num(1.0).unflatten(0, self.classes.shape[:2])
+    def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
+        if self.taken is not None:  # the directions are in order, and any rest comes last
+            f = -torch.arange(self.width, dtype=f.dtype, device=f.device)[None, None]
+        return self._along_contrasts(f, covariances)
+
+    def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
+        layout = self.group.layout
+        logits, classes = chunk.f.topk(self.k, dim=2)
+        top_covariance = self._narrowed(chunk.f, covariance)
+        shape = (len(logits), *layout.position_shape)
+        if linked is not None:
+            probs = layout.fold(linked["probs"]).gather(2, classes)
+            fields = dict(linked)
+        else:
+            if self.correction is None:
+                probs, information = self._from_all_classes(chunk.f, covariance, classes)
+            else:
+                factors = self.correction[chunk.place]
+                probs, information = self._corrected(chunk.f, top_covariance, classes, factors)
+            everything = torch.cat([probs, 1 - probs.sum(dim=2, keepdim=True)], dim=2)
+            entropy = entropy_of(everything.clamp(min=1e-300).log())
+            fields = {"entropy": entropy.view(shape), "mutual_information": information.view(shape)}
+        top_covariance = top_covariance[..., : self.k, : self.k]
+        fields["mean"] = layout.unfold(logits).to(chunk.outputs.dtype)
+        fields["variance"] = layout.unfold(top_covariance.diagonal(dim1=2, dim2=3))
+        fields["probs"] = layout.unfold(probs)
+        fields["classes"] = layout.unfold(classes)
+        if self.keeps_covariance:
+            fields["covariance"] = top_covariance.reshape(*shape, self.k, self.k)
+        return fields
+
+    def _narrowed(self, f: Tensor, covariance: Tensor) -> Tensor:
+        """The covariance of the k classes and the rest, from that along this basis."""
+        if self.taken == self.k:
+            return covariance
+        weights = _top_directions(f, self.k)
+        if self.taken is not None:
+            classes = f.topk(self.taken, dim=2).indices.unsqueeze(2)
+            classes = classes.expand(-1, -1, weights.shape[2], -1)
+            on_rest = weights.scatter(3, classes, 0).sum(dim=3, keepdim=True)
+            weights = torch.cat([weights.gather(3, classes), on_rest], dim=3)[..., : self.width]
+        return weights @ covariance @ weights.mT
+
+    def _from_all_classes(
+        self, f: Tensor, covariance: Tensor, classes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The top classes' probabilities and the information, from all classes' covariance."""
+        probs = to_float64(self._linked(f, covariance, self.quadrature)["probs"])
+        points = self.quadrature.points(f.shape[2], f.device).double()
+        roots = logit_root(covariance.flatten(0, 1), self.quadrature.may_wait)
+        logits = f.flatten(0, 1)
+        pieces = []
+        for rows in slices(len(logits), points.numel(), f.device):
+            draws = (logits[rows, None] + (roots[rows] @ points).mT).transpose(0, 1)
+            log_probs = with_rest(draws, classes.flatten(0, 1)[rows]).log_softmax(dim=2)
+            mean = log_probs.clamp(min=-1e30).logsumexp(dim=0).log_softmax(dim=1)
+            pieces.append((entropy_of(mean) - entropy_of(log_probs).mean(dim=0)).clamp(min=0))
+        return probs.gather(2, classes), torch.cat(pieces)
+
+    def _corrected(
+        self, f: Tensor, covariance: Tensor, classes: Tensor, factors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The same with the rest linearised as one more logit, times the correction's `factors`."""
+        quadrature = self.quadrature
+        # Few `samples` are meant to save passes through the model, and these points take none.
+        if (quadrature.samples or math.inf) < default_points(self.k + 1):
+            quadrature = replace(quadrature, samples=None)
+        linearised = self._linked(with_rest(f, classes), covariance, quadrature)
+        probs = linearised["probs"][..., :-1] * factors[..., :-1]
+        return probs, linearised["mutual_information"] * factors[..., -1]
+
+    def _linked(self, f: Tensor, covariance: Tensor, quadrature: Quadrature) -> Fields:
+        """Plain Laplace's fields, left folded."""
+        layout = OutputLayout(tuple(f.shape[1:]), 2)
+        return self.group.likelihood.link.predict(f, covariance, layout, quadrature)
 
 
-def _merged(logits: Tensor, classes: Tensor) -> Tensor:
-    """(draws, n, C) -> (draws, n, k + 1), for `classes` (n, k)."""
-    index = classes.expand(len(logits), -1, -1)
-    rest = logits.scatter(2, index, -torch.inf).logsumexp(dim=2, keepdim=True)
-    return torch.cat([logits.gather(2, index), rest], dim=2)
+def _blocks_of_top(layout: OutputLayout, count: int) -> OutputLayout:
+    return OutputLayout((layout.positions, min(count + 1, layout.width)), 2)
 
 
-def _information(log_probs: Tensor) -> Tensor:
-    """(draws, n, classes) -> (n,)."""
-    mean = log_probs.clamp(min=-1e30).logsumexp(dim=0).log_softmax(dim=1)
-    return (entropy_of(mean) - entropy_of(log_probs).mean(dim=0)).clamp(min=0)
-
-
-def _fields(probs: Tensor, information: Tensor) -> Fields:
-    rest = 1 - probs.sum(dim=2, keepdim=True)
-    entropy = entropy_of(torch.cat([probs, rest], dim=2).clamp(min=1e-300).log())
-    return {"probs": probs, "entropy": entropy, "mutual_information": information}
+def _top_directions(f: Tensor, count: int) -> Tensor:
+    """The gradients of the `count` largest logits, and of the others' log-sum-exp."""
+    classes = f.topk(count, dim=2).indices
+    units = f.new_zeros(*classes.shape, f.shape[2]).scatter_(3, classes.unsqueeze(3), 1.0)
+    if count == f.shape[2]:
+        return units
+    return torch.cat([units, f.scatter(2, classes, -torch.inf).softmax(dim=2).unsqueeze(2)], dim=2)

@@ -57,3 +57,6 @@ class ViewCalibrations:
             for index, (header, view) in pairs
         ]
         return cls(state, each)
+
+
+AnyCalibration = Calibration | ViewCalibrations

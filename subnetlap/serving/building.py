@@ -35,9 +35,9 @@ _NO_EXAMPLE = "no example showed which layer is last; pass one as to_module(exam
 
 
 def to_module(laplace: Laplace, backward: bool, example: Any) -> ServedModule:
-    model = laplace._differentiator.model
+    model = laplace.differentiator.model
     with own_modes(), locked():
-        with laplace._session():  # the one check that the model is still that of the fit
+        with laplace.session():  # the one check that the model is still that of the fit
             call = _example(laplace, example)
         originals = list(chain(model.parameters(), model.buffers()))
         general = GeneralModule(private_copy(model), laplace)
@@ -47,7 +47,7 @@ def to_module(laplace: Laplace, backward: bool, example: Any) -> ServedModule:
         elif changed := _changed_by_call(general, batch := general.as_batch(*call), originals):
             general = GeneralModule(private_copy(model), laplace)
             found = f"the model's forward changes its own {changed}"
-        elif laplace._state.likelihood.views():
+        elif laplace.state.likelihood.views():
             found = "not every head is a last layer that holds the whole subnet"
         else:
             found = _exact(general, batch, laplace)
@@ -64,8 +64,8 @@ def to_module(laplace: Laplace, backward: bool, example: Any) -> ServedModule:
 def _example(laplace: Laplace, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """The arguments of one call. By default the fit's made-up ones, which need no data."""
     if given is not None:
-        return next(laplace._inputs(given, "Serve"))[:2].arguments()
-    output_probe = laplace._state.output_probe
+        return next(laplace.inputs(given, "Serve"))[:2].arguments()
+    output_probe = laplace.state.output_probe
     return None if output_probe is None else output_probe.made_up_call()
 
 
@@ -80,13 +80,13 @@ def _changed_by_call(general: GeneralModule, batch: Batch, originals: list[Tenso
 
 def _exact(general: GeneralModule, batch: Batch, original: Laplace) -> ServedModule | str:
     """The tensor code for a last layer, or why there is none."""
-    state: FitState = original._state
-    calibration: Calibration | None = original._calibration
-    with general.laplace._session() as session:
+    state: FitState = original.state
+    calibration: Calibration | None = original.calibration
+    with general.laplace.session() as session:
         found = last_layer_of(state, session.sandbox, batch, parts_of(state.subnet))
         if isinstance(found, str):
             return found
-        profiles = [session.profile(batch), *original._differentiator.profiles.values()]
+        profiles = [session.profile(batch), *original.differentiator.profiles.values()]
         layout, dtype = _layout(state, session, batch), session.dtype
     if state.likelihood.link.needs_draws(layout):
         return "predict estimates the variances of so large a vocabulary from draws of the weights"
@@ -118,8 +118,8 @@ def _exact(general: GeneralModule, batch: Batch, original: Laplace) -> ServedMod
 
 
 def _forward_only(general: GeneralModule, batch: Batch, why_not_exact: str) -> ServedModule | str:
-    state: FitState = general.laplace._state
-    calibration: Calibration | None = general.laplace._calibration
+    state: FitState = general.laplace.state
+    calibration: Calibration | None = general.laplace.calibration
     layers = {each.positions[0]: each for each in layers_with_inputs(state.covariance)}
     if state.shift is not None:
         return _MOVED
@@ -134,7 +134,7 @@ def _forward_only(general: GeneralModule, batch: Batch, why_not_exact: str) -> S
         return f"{why_not_exact}, and calibrate found no layer whose inputs it could score alone"
     parts = {part.position: part for part in parts_of(state.subnet)}
     positions = () if own.last is None else layers[own.last].positions
-    with general.laplace._session() as session:
+    with general.laplace.session() as session:
         last, layout, dtype = None, _layout(state, session, batch), session.dtype
         if positions:
             found = last_layer_of(state, session.sandbox, batch, [parts[at] for at in positions])

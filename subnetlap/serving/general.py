@@ -22,6 +22,7 @@ from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.reading import argument_names
 from ..storage import checkpoint
+from ..prediction.predictor import Wanted
 from ..support.devices import CPU, devices_of
 from ..support.lock import locked
 from ..support.modes import own_modes
@@ -40,13 +41,13 @@ class GeneralModule(ServedModule):
 
     def __init__(self, model: nn.Module, laplace: Laplace, reason: str = "") -> None:
         super().__init__(model)
-        state, old = laplace._state, laplace._differentiator
+        state, old = laplace.state, laplace.differentiator
         self.reason, self.output = reason, state.output
         self.own_likelihood = None if name_of(state.likelihood) else state.likelihood
         self._settings = type(laplace), old.knowledge.engine, old.memory_limit
         self._unchecked: list[weakref.ref[Tensor]] = []
         self._loaded: Tensor | None = None
-        self._adopt(state, laplace._calibration)
+        self._adopt(state, laplace.calibration)
         self.register_load_state_dict_post_hook(_after_loading)
 
     def check_on_first_call(self, originals: Iterable[Tensor]) -> None:
@@ -69,14 +70,14 @@ class GeneralModule(ServedModule):
     def converted(self) -> None:
         with locked(), torch.inference_mode(False):
             before = self._device
-            self._adopt(self.laplace._state, self.laplace._calibration)
+            self._adopt(self.laplace.state, self.laplace.calibration)
             if self._device != before:
                 self.laplace = self.laplace.to(self._device)
 
     def get_extra_state(self) -> Tensor:
-        state = replace(self.laplace._state, fingerprint=self._fingerprint, output_probe=None)
+        state = replace(self.laplace.state, fingerprint=self._fingerprint, output_probe=None)
         with tempfile.TemporaryDirectory() as folder:
-            checkpoint.write(path := Path(folder) / "posterior", state, self.laplace._calibration)
+            checkpoint.write(path := Path(folder) / "posterior", state, self.laplace.calibration)
             return torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -96,7 +97,7 @@ class GeneralModule(ServedModule):
         _after_loading(self)
 
     def as_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        batch = next(self.laplace._inputs(self._as_data(args, kwargs), "Serve"))
+        batch = next(self.laplace.inputs(self._as_data(args, kwargs), "Serve"))
         return batch.to(devices_of(self.model)[0])
 
     def _as_data(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -120,9 +121,7 @@ class GeneralModule(ServedModule):
             self._unchecked = []
         leaves = tree_flatten((args, kwargs))[0] if torch.is_grad_enabled() else []
         differentiable = any(isinstance(each, Tensor) and each.requires_grad for each in leaves)
-        prediction = self.laplace.predict(
-            self._as_data(args, kwargs), covariance=False, differentiable=differentiable
-        )
+        prediction = self.laplace.predict(self._as_data(args, kwargs), Wanted(), differentiable)
         if (form := self.output.form) is None or self.output.head is not None:
             return _fields(prediction)
         return form.build([_fields(prediction[key]) for key in form.keys])
@@ -131,7 +130,7 @@ class GeneralModule(ServedModule):
         kind, engine, memory_limit = self._settings
         call = ModelCall(self.model, roles=InputRoles(state.inputs), output=state.output)
         differentiator = differentiator_for(state, call, engine, memory_limit)
-        self.laplace = kind(state, differentiator, False, calibration, _checks_model=False)
+        self.laplace = kind(state, differentiator, False, calibration, checks_model=False)
         self._fingerprint, self._device = Fingerprint.of(self.model), devices_of(self.model)[0]
 
     def _open(self, contents: Tensor) -> None:

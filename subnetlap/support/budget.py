@@ -39,6 +39,8 @@ DRAW_BLOCK = Share(1 / 5)  # of draws that are made again when they are needed
 MAKING_DRAWS = Share(1 / 5)
 DRAWN_PASS = Share(0.3)  # one pass along draws, in place of a chunk
 DRAWN_SUMS = Share(1 / 5)  # over the draws, for the examples that share a block
+SAMPLED_SUMS = Share(1 / 6)  # the same for the links "sampled" and "network"
+SAMPLED_OUTPUTS = Share(1 / 2)  # of one chunk under a block of samples
 DRAWS_IN_FLOAT64 = Share(1 / 12)
 
 # Tuning and calibrating
@@ -58,7 +60,8 @@ HELD_TOGETHER: dict[str, tuple[Share, ...]] = {
     "score weights": (*_PASS, SAMPLE, SELECTOR_ROWS),
     "rank weights": (SAMPLE, SELECTOR_SCORES, SELECTOR_ROWS),
     "pivot": (SAMPLE, SELECTOR_ROWS, SELECTOR_PIVOTS),
-    "sample": (*_PASS, DRAW_BLOCK, MAKING_DRAWS, DRAWN_SUMS, DRAWS_IN_FLOAT64),
+    "sample": (*_PASS, DRAW_BLOCK, MAKING_DRAWS, SAMPLED_SUMS, DRAWS_IN_FLOAT64),
+    "read samples": (INPUT_GROUP, DRAW_BLOCK, SAMPLED_OUTPUTS, SAMPLED_SUMS),
     "tune": (*_PASS, REPLAY, SAMPLE, RIDGE_SWEEP),
     "record for tuning": (*_PASS, REPLAY, SAMPLE, TUNING_RECORDS),
     "tune on records": (REPLAY, SAMPLE, TUNING_RECORDS, TUNING_GRAPH),

@@ -14,7 +14,7 @@ from ..errors import SubnetlapError, warn
 from ..jacobians.differentiator import Session
 from ..posterior.state import FitState
 from ..prediction.drawn.draws import Draws
-from ..prediction.drawn.estimate import draws_within
+from ..prediction.drawn.draws import plain_draws
 from ..prediction.drawn.examples import Examples
 from ..prediction.drawn.passes import Passes, Piece, Tally, slices
 from ..prediction.drawn.ridges import Measurement, at_ridge, first_ridge, next_ridge
@@ -39,7 +39,7 @@ def by_validation(
     if not len(examples):
         raise SubnetlapError("No target of the validation data counts; all labels are ignored.")
     layout = state.spec.for_outputs(session.output_shape(examples.batches[0]))[1]
-    draws = Draws(draws_within(session, layout))
+    draws = Draws(plain_draws(session, layout))
     each = (1 + draws.number) * (1 + _LIKELIEST + _OTHERS) * session.dtype.itemsize
     affordable = session.owner.memory_limit // _SHARE_OF_MEMORY // each
     batches = examples.with_targets(min(_TARGETS, affordable), _FEWEST_EXAMPLES).batches

@@ -101,7 +101,7 @@ def by_output(process, structure):
     problem.indices = problem.indices[12:]  # "auto" begins as gram, and ends as full
     first = process.fit(problem, cuts=(0, 0, 3, 4), structure=structure)
     second = first.update(process.shard(problem, (4, 9, 9, 11)), group=process.group)
-    return replace(second, _state=second._state.with_more_noise(normal(3).exp()))
+    return sl.Laplace(second._fitted.with_state(second._state.with_more_noise(normal(3).exp())))
 
 
 def wrapped(process):

@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ...jacobians.differentiator import Session
+from ...model.layout import OutputLayout
 from ...posterior.state import FitState
 from ...structures.base import Covariance
 from ...support.randomness import generator, normal
@@ -17,7 +19,26 @@ PRIOR_ALONE = math.inf  # as a ridge
 
 _KEPT_SHARE, _BLOCK_SHARE, _WORK_SHARE = 2, 5, 5  # one in this many bytes of the memory limit
 _WORK_BYTES = 64  # for each weight of a draw that is being made
+_FEWEST_DRAWS = 16
+_MOST_DRAWS = 100
+_DRAW_WORK = 2**21
+_WEIGHTS_PER_CLASS = 256  # a class's softmax takes as long as so many weights
 _TYPICAL_WEIGHT = 2**-7
+
+
+def draws_within(session: Session, layout: OutputLayout, work: int) -> int:
+    """How many draws take so much `work` at a position, counted in classes of a softmax."""
+    return work // (layout.width + weight_count(session) // _WEIGHTS_PER_CLASS)
+
+
+def plain_draws(session: Session, layout: OutputLayout) -> int:
+    """How many draws plain Laplace's probabilities take by default."""
+    return min(max(_FEWEST_DRAWS, draws_within(session, layout, _DRAW_WORK)), _MOST_DRAWS)
+
+
+def weight_count(session: Session) -> int:
+    """How many weights the whole model has."""
+    return sum(weight.numel() for weight in session.sandbox.constants)
 
 
 class Draws(NamedTuple):

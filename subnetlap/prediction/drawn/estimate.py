@@ -20,22 +20,13 @@ from ...novelty.scores import NoveltyFeatures, as_field, share_of_prior
 from ...posterior.state import FitState
 from ...support.devices import to_float64, widen
 from ..calibration import Calibration
-from .draws import PRIOR_ALONE, Draws
+from .draws import PRIOR_ALONE, Draws, plain_draws, weight_count
 from .passes import Passes, Piece, Tally, of_classes, slices
 
 # A spread sums over nine directions as well, so few draws will do. Calibrated files depend on it.
 SPREAD_DRAWS = 8
 
-_DRAWS = (16, 100)  # for plain probabilities: as many as `_DRAW_WORK` allows, within these
-_DRAW_WORK, _WEIGHTS_PER_CLASS = 2**21, 256  # a class's softmax takes as long as so many weights
 _CHEAP_WORK = 10**10  # multiply-adds for one example, up to which `top_k` stays exact
-
-
-def draws_within(
-    session: Session, layout: OutputLayout, work: int = _DRAW_WORK, bounds: tuple[int, int] = _DRAWS
-) -> int:
-    each = layout.width + weight_count(session) // _WEIGHTS_PER_CLASS
-    return min(max(bounds[0], work // each), bounds[1])
 
 
 class Spreads(Tally):
@@ -132,7 +123,7 @@ class Estimator:
             own, other = Draws(SPREAD_DRAWS), Draws(SPREAD_DRAWS, self.calibration.ridges[0])
             main = Draws(self.samples or SPREAD_DRAWS, None, self.seed)
         else:
-            main = own = Draws(self.samples or draws_within(self.session, layout), None, self.seed)
+            main = own = Draws(self.samples or plain_draws(self.session, layout), None, self.seed)
             other = Draws(min(main.number, SPREAD_DRAWS), PRIOR_ALONE, self.seed)
         if self.top_k and self.top_k > layout.width:
             raise SubnetlapError(f"top_k={self.top_k} is above the {layout.width:,} classes.")
@@ -210,10 +201,6 @@ class Estimator:
             blocks.append(torch.cat([p.unflatten(0, (len(chunk.outputs), -1)) for p in pieces], 1))
             del chunk
         return torch.cat(blocks)
-
-
-def weight_count(session: Session) -> int:
-    return sum(weight.numel() for weight in session.sandbox.constants)
 
 
 def _least_log(dtype: torch.dtype) -> float:

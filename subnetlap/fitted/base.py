@@ -1,0 +1,197 @@
+"""What every fitted posterior can do, whatever its outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Batch
+from ..data.graphs import Split
+from ..data.streams import Stream
+from ..errors import StalePosteriorError, SubnetlapError, warn
+from ..fitting.updating import update
+from ..jacobians.differentiator import Differentiator, Session
+from ..posterior.state import FitState
+from ..prediction.offsets import Offsets
+from ..prediction.predictor import Wanted
+from ..prediction.result import Prediction
+from ..prediction.views import AnyCalibration
+from ..storage.relocation import relocated
+from ..subnet import parts_of
+from ..support.devices import at_least_float32, float64_device
+from ..support.lock import locked
+from ..support.modes import own_modes
+from ..support.randomness import Seed
+from ..support.ranks import Ranks
+from ..tuning import common, separately as apart
+from ..types import Data, Inputs, Numbers
+
+# A result for one output, or with several heads, a tuple or dict of those.
+PerHead = Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How `sample_outputs` and `sample_targets` draw."""
+
+    count: int
+    linearised: bool
+    weights_seed: int
+    targets_seed: int | None = None  # None leaves the outputs as they are
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted(ABC):
+    """A posterior with its model. `Laplace` checks a user's arguments, and calls the method here."""
+
+    state: FitState
+    differentiator: Differentiator
+    progress: bool | None
+    calibration: AnyCalibration | None = None
+    # False where another has just checked the model, and for a served module's own copy.
+    checks_model: bool = True
+
+    @abstractmethod
+    def predict(self, x: Inputs | Data, wanted: Wanted, differentiable: bool = False) -> PerHead:
+        """A `Prediction` for these inputs."""
+
+    @abstractmethod
+    def sample_functions(self, x: Inputs | Data, how: Sampling) -> PerHead:
+        """(samples, examples, ...): the outputs of sampled functions, or a target for each."""
+
+    @abstractmethod
+    def calibrate(self, data: Data, shifted: Data | None, tolerance: float | None) -> Self:
+        """The posterior with the prior and the calibration that the validation `data` allows."""
+
+    @abstractmethod
+    def evaluate(self, data: Data, unfamiliar: Inputs | Data | None) -> PerHead:
+        """A `Report` of the scores on test `data`."""
+
+    def compare(
+        self, first: Inputs | Data, second: Inputs | None, wanted: Wanted
+    ) -> Prediction:
+        """Predict which of two inputs is preferred."""
+        raise SubnetlapError('compare needs the likelihood "preference"; use predict.')
+
+    def predict_generated(self, generated: Inputs, prompt: Inputs, wanted: Wanted) -> Prediction:
+        """Predict each token that the model has generated."""
+        raise SubnetlapError('predict_generated needs a fit with the likelihood "next_token".')
+
+    def sample_weights(self, count: int, seed: Seed) -> Tensor:
+        """(count, S) draws of the subnet's weights, on their device."""
+        first = parts_of(self.state.subnet)[0]
+        weight = list(self.differentiator.model.parameters())[first.position]
+        dtype = at_least_float32(weight.dtype)
+        limit = self.differentiator.memory_limit
+        with torch.inference_mode(False):
+            offsets = Offsets(self.state.covariance, count, seed, dtype, limit).whole
+            return offsets.add_(self.state.mean.to(offsets.device)).to(weight.device)
+
+    # New posteriors
+
+    def tune(
+        self, data: Data | None, *, separately: bool, noise: bool, bounds: tuple[float, float]
+    ) -> Self:
+        """The posterior of the highest evidence, or of the lowest NLL on `data`."""
+        tuner = apart if separately else common
+        noise = noise and self.state.likelihood.noise.is_free
+        if data is None:
+            self.state.require_evidence()
+            with own_modes():
+                return self.with_state(tuner.by_evidence(self.state, bounds, noise))
+        with self.session() as session:
+            groups = self.labelled(data, "Tune", Split.VALIDATION)
+            return self.with_state(tuner.by_validation(self.state, session, groups, bounds, noise))
+
+    def update(self, data: Inputs | Data, move_mean: bool, ranks: Ranks) -> Self:
+        """The posterior that has also seen `data`."""
+
+        def open_stream() -> Stream:
+            self.require_fresh()
+            return self.stream(data, ranks.real_examples(data))
+
+        with own_modes():
+            stream = ranks.together(open_stream)
+            return self.with_state(update(self.state, self.differentiator, stream, ranks, move_mean))
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """The same posterior on the device that its model has moved to."""
+        with torch.inference_mode(False), locked():
+            differentiator = self.differentiator.anew()
+            state, calibration = relocated(self.state, self.calibration, differentiator, device)  # type: ignore[arg-type]
+        return replace(self, state=state, differentiator=differentiator, calibration=calibration)
+
+    def with_state(self, state: FitState) -> Self:
+        """This posterior with another state, for which no calibration holds."""
+        if self.calibration is not None:
+            warn(
+                "The new posterior is not calibrated, as the calibration held for the old one "
+                "alone. Call calibrate on it again; until then it predicts as plain Laplace."
+            )
+        return replace(self, state=state, calibration=None)
+
+    # The noise
+
+    def noise_std(self) -> PerHead:
+        """A number, or float64 on the CPU with one for each output."""
+        return number_or_tensor(self.state.likelihood.noise.std)
+
+    def state_with_noise(self, noise_std: Numbers) -> FitState:
+        """The state as if it had been fitted with this noise."""
+        likelihood = self.state.likelihood
+        noise = likelihood.noise.given_after_fit(noise_std)
+        return self.state.with_likelihood(likelihood.with_noise(noise))
+
+    # The model and the data
+
+    @contextmanager
+    def session(self, differentiable: bool = False) -> Iterator[Session]:
+        """Put the model in its sandbox, once it is seen to compute what it did in the fit."""
+        if self.checks_model:
+            with torch.inference_mode(False):
+                self.require_fresh()
+        with self.differentiator.open(differentiable, self.state.shift) as session:
+            if self.checks_model and self.state.output_probe is not None:
+                self.state.output_probe.check(session.sandbox)
+            yield session
+
+    def require_fresh(self) -> None:
+        """Refuse a model whose weights, buffers or device are no longer those of the fit."""
+        with locked():
+            inventory = self.differentiator.inventory.of(self.differentiator.model)
+            changed = self.state.fingerprint.changed_since(inventory)
+        if changed:
+            raise StalePosteriorError(
+                "The posterior is stale: the model's weights or buffers have changed since the "
+                f"fit ({changed}). Restore them, or fit again."
+            )
+        device = inventory.parameters[0].device
+        if float64_device(device) != self.state.curvature.device:
+            raise SubnetlapError(
+                f"The model is now on {float64_device(device)}, but the posterior is on "
+                f'{self.state.curvature.device}; use laplace = laplace.to("{device}"), or move the '
+                "model back."
+            )
+
+    def stream(self, data: Inputs | Data, stop_after: int | None = None) -> Stream:
+        """The user's data, to be read as the fit read its own."""
+        call = replace(self.differentiator.call, arity=self.state.arity)
+        call = self.state.likelihood.labels.configure(call)
+        return call.stream(data, self.differentiator.memory_limit, self.progress, stop_after)
+
+    def labelled(self, data: Data, caption: str, split: Split) -> Iterator[Batch]:
+        """The data's groups with their targets, under a progress bar with this caption."""
+        return self.stream(data).labelled(caption, split=split)
+
+    def inputs(self, x: Inputs | Data, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
+        """The data's groups without targets, under a progress bar with this caption."""
+        return self.stream(x).inputs(caption, keep_graph=keep_graph)
+
+
+def number_or_tensor(values: Tensor) -> float | Tensor:
+    """A scalar as a Python number, and anything else as a copy that a user may change."""
+    return float(values) if values.ndim == 0 else values.clone()

@@ -1,0 +1,76 @@
+"""What posteriors share whose fit joined several outputs, and which predict through views."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import ClassVar, Self
+
+from ..data.batches import Batch
+from ..data.graphs import Split
+from ..data.replay import Replay, ReplayedStream, replaying
+from ..fitting.steps import differentiator_for
+from ..prediction.views import ViewCalibrations, view_states
+from ..types import Data
+from .base import Fitted
+from .single import SingleOutput
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(Fitted):
+    """A *view* is one head, or a reward model's pairs or single inputs, on the shared covariance.
+
+    The user's data is read once, and replayed for each view.
+    """
+
+    calibration: ViewCalibrations | None = None
+
+    def views(self) -> Sequence[SingleOutput]:
+        """The views, once the model has been checked. They do not check it again."""
+        with self.session():
+            return self._views
+
+    @cached_property
+    def _views(self) -> Sequence[SingleOutput]:
+        whole = self.differentiator
+        views = []
+        for index, state in enumerate(view_states(self.state)):
+            calibration = None if self.calibration is None else self.calibration.each[index]
+            state = state if calibration is None else calibration.state
+            call = whole.call.for_view(state.output)
+            differentiator = differentiator_for(state, call, whole.knowledge.engine, whole.memory_limit)
+            views.append(SingleOutput(state, differentiator, self.progress, calibration, checks_model=False))
+        return views
+
+    @abstractmethod
+    def _groups_of_view(self, index: int, group: Batch) -> Iterable[Batch]:
+        """The whole posterior's group, as the groups of one view."""
+
+    def _for_view(self, index: int, replay: Replay) -> ReplayedStream:
+        return ReplayedStream(replay, partial(self._groups_of_view, index), self.progress)
+
+    @contextmanager
+    def _replaying(
+        self, groups: Iterable[Batch], more: Iterable[Batch] | None = None
+    ) -> Iterator[tuple[Replay, Replay | None]]:
+        """A replay of the `groups`, and one of any `more`. They share the room for one."""
+        limit = self.differentiator.memory_limit // (1 if more is None else 2)
+        with ExitStack() as stack:
+            first = stack.enter_context(replaying(groups, limit))
+            yield first, None if more is None else stack.enter_context(replaying(more, limit))
+
+    def _replaying_validation(
+        self, data: Data, shifted: Data | None
+    ) -> AbstractContextManager[tuple[Replay, Replay | None]]:
+        groups = self.labelled(data, "Calibrate", Split.VALIDATION)
+        if shifted is None:
+            return self._replaying(groups)
+        return self._replaying(groups, self.labelled(shifted, "Calibrate", Split.VALIDATION))
+
+    def _with_calibrations(self, views: Sequence[SingleOutput]) -> Self:
+        """This posterior at the prior that these calibrated views share, with their calibrations."""
+        factor = views[0].state.covariance.level / self.state.covariance.level
+        state = self.state.rescaled(factor, self.state.noise)
+        calibrations = [view.calibration for view in views if view.calibration is not None]
+        return replace(self, state=state, calibration=ViewCalibrations.of(state, calibrations))

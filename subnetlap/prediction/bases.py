@@ -1,0 +1,136 @@
+"""Along which directions the exact predictor takes the covariance, and what it makes of that."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..jacobians.directions import Directions
+from ..jacobians.planning.sizes import RowRequest
+from ..likelihoods.links.base import Fields
+from ..likelihoods.links.quadrature import Quadrature
+from ..model.layout import TOGETHER, OutputLayout
+from ..posterior.linearisation import LinearChunk, Linearisation, Outputs
+from .predictor import CovarianceRoom
+
+_FEWER = 'Pass top_k, or link="sampled", whose cost does not grow with the number of classes.'
+_NO_COVARIANCE = 'Pass link="sampled" and covariance=False, whose cost grows only with the outputs.'
+
+
+@dataclass(frozen=True, eq=False)
+class Basis(ABC):
+    """Directions in output space for a group's examples, in blocks that share a covariance.
+
+    Covariances along them are shaped (examples, blocks, width, width).
+    """
+
+    group: Linearisation
+
+    @property
+    @abstractmethod
+    def blocks(self) -> OutputLayout:
+        """An example's directions: a position for each block, and a width for each direction."""
+
+    @abstractmethod
+    def directions(self, outputs: Outputs) -> Directions:
+        """The directions for examples with these outputs."""
+
+    @abstractmethod
+    def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
+        """The link's spreads (priors, examples, positions, g, g), from several covariances."""
+
+    @abstractmethod
+    def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
+        """A prediction's fields but novelty. `linked` has the calibrated link's, if it is used."""
+
+    @property
+    def width(self) -> int:
+        """How many directions a block has."""
+        return self.blocks.width
+
+    def request(self, row_bytes: int, priors: int) -> RowRequest:
+        """What the rows take, with their covariances under so many priors; or else a refusal."""
+        cure = _FEWER if self.group.likelihood.link.is_softmax else _NO_COVARIANCE
+        return self.group.covariance_request(
+            row_bytes, cure=cure, copies=priors + 1, block=self.blocks
+        )
+
+    def _along_contrasts(self, f: Tensor, covariances: Tensor) -> Tensor:
+        contrasts = self.group.likelihood.link.contrasts(f.detach())
+        if contrasts is None:
+            return covariances
+        return (contrasts @ covariances * contrasts).sum(dim=(3, 4), keepdim=True)
+
+
+@dataclass(frozen=True, eq=False)
+class AllOutputs(Basis):
+    """A direction for each output, which gives every field."""
+
+    layout: OutputLayout  # which outputs share a covariance; it may be more than the link needs
+    quadrature: Quadrature
+    keeps_covariance: bool
+
+    @classmethod
+    def of(cls, group: Linearisation, room: CovarianceRoom, quadrature: Quadrature) -> "AllOutputs":
+        """With a covariance along the class axis, or between flat outputs, if there is room."""
+        needed = group.likelihood.link.covariance_layout(group.layout)
+        reported = OutputLayout(needed.shape, needed.axis or TOGETHER)
+        has_covariance = len(needed.shape) <= 1 or bool(needed.axis)
+        keeps = has_covariance and room.takes(len(group.batch), reported)
+        return cls(group, reported if keeps else needed, quadrature, keeps)
+
+    @property
+    def blocks(self) -> OutputLayout:
+        return self.layout
+
+    def directions(self, outputs: Outputs) -> Directions:
+        return Directions.identity(outputs.f, self.layout)
+
+    def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
+        if self.layout == self.group.layout:
+            return self._along_contrasts(f, covariances)
+        # Links that read no covariance between these blocks need only its trace.
+        variances = self.layout.unfold(covariances.diagonal(dim1=3, dim2=4).flatten(0, 1))
+        traces = self.group.layout.fold(variances).sum(dim=2)
+        return traces.view(len(covariances), len(f), -1, 1, 1)
+
+    def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
+        layout = self.group.layout
+        variance = self.layout.unfold(covariance.diagonal(dim1=2, dim2=3))
+        if linked is None:
+            by_position = layout.fold(variance).unsqueeze(3) if layout.axis is None else covariance
+            linked = self.group.likelihood.link.predict(chunk.f, by_position, layout, self.quadrature)
+        fields = {"mean": chunk.outputs, "variance": variance, **linked}
+        if self.keeps_covariance:
+            shape = (len(covariance), *self.layout.position_shape, self.width, self.width)
+            fields["covariance"] = covariance.reshape(shape)
+        return fields
+
+
+class SpreadsAlone(Basis):
+    """No more than the calibrated link and novelty read: its contrasts, each alone, if it has any."""
+
+    @property
+    def blocks(self) -> OutputLayout:
+        layout = self.group.layout
+        contrasts = self.group.likelihood.link.contrast_count(layout.width)
+        return OutputLayout((layout.positions * contrasts,), None) if contrasts else layout
+
+    def request(self, row_bytes: int, priors: int) -> RowRequest:
+        count = math.prod(self.blocks.shape)
+        example_bytes = 32 * count * (priors * self.width + self.group.layout.width)
+        return RowRequest(count, self.width, row_bytes, example_bytes, keeps_sides=True)
+
+    def directions(self, outputs: Outputs) -> Directions:
+        contrasts = self.group.likelihood.link.contrasts(outputs.f)
+        if contrasts is None:
+            return self.group.each_output(outputs)
+        return Directions(contrasts, self.group.layout)
+
+    def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
+        return covariances.unflatten(2, (self.group.layout.positions, -1)).sum(dim=3)
+
+    def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
+        assert linked is not None
+        return {"mean": chunk.outputs, **linked}
