@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import nn
 
-from .fitted import fitted_class
 from .data.batches import Adapter
 from .errors import (
     check_choice,
     check_count,
     check_positive,
 )
+from .fitted import fitted_class
 from .fitting.known_noise import with_noise
 from .fitting.steps import FitArguments, differentiator_for, run_fit
 from .jacobians.planning.plan import check_engine

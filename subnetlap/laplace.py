@@ -351,4 +351,6 @@ def _check_samples(samples: int | None) -> int | None:
 
 
 def _sampling(n: int, linearised: bool, seed: Seed) -> Sampling:
-    return Sampling(count=check_count("n", n), linearised=linearised, weights_seed=resolve_seed(seed))
+    return Sampling(
+        count=check_count("n", n), linearised=linearised, weights_seed=resolve_seed(seed)
+    )

@@ -12,8 +12,7 @@ from ..errors import SubnetlapError
 from ..likelihoods.axes import alike, axis_of_probabilities, axis_of_top_k, misfit_error
 from ..likelihoods.labels import IGNORED
 from ..prediction.collect import filled
-from ..prediction.result import FOLLOWED
-from ..prediction.result import Prediction
+from ..prediction.result import FOLLOWED, Prediction
 from ..support.devices import CPU
 from ..support.numbers import as_values
 

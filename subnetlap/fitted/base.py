@@ -1,7 +1,7 @@
 """What every fitted posterior can do, whatever its outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -27,7 +27,8 @@ from ..support.lock import locked
 from ..support.modes import own_modes
 from ..support.randomness import Seed
 from ..support.ranks import Ranks
-from ..tuning import common, separately as apart
+from ..tuning import common
+from ..tuning import separately as apart
 from ..types import Data, Inputs, Numbers
 
 # A result for one output, or with several heads, a tuple or dict of those.
@@ -46,7 +47,7 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Fitted(ABC):
-    """A posterior with its model. `Laplace` checks a user's arguments, and calls the method here."""
+    """A posterior with its model. `Laplace` checks a user's arguments, and calls a method here."""
 
     state: FitState
     differentiator: Differentiator
@@ -71,9 +72,7 @@ class Fitted(ABC):
     def evaluate(self, data: Data, unfamiliar: Inputs | Data | None) -> PerHead:
         """A `Report` of the scores on test `data`."""
 
-    def compare(
-        self, first: Inputs | Data, second: Inputs | None, wanted: Wanted
-    ) -> Prediction:
+    def compare(self, first: Inputs | Data, second: Inputs | None, wanted: Wanted) -> Prediction:
         """Predict which of two inputs is preferred."""
         raise SubnetlapError('compare needs the likelihood "preference"; use predict.')
 
@@ -116,7 +115,9 @@ class Fitted(ABC):
 
         with own_modes():
             stream = ranks.together(open_stream)
-            return self.with_state(update(self.state, self.differentiator, stream, ranks, move_mean))
+            return self.with_state(
+                update(self.state, self.differentiator, stream, ranks, move_mean)
+            )
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same posterior on the device that its model has moved to."""
@@ -183,7 +184,7 @@ class Fitted(ABC):
         call = self.state.likelihood.labels.configure(call)
         return call.stream(data, self.differentiator.memory_limit, self.progress, stop_after)
 
-    def labelled(self, data: Data, caption: str, split: Split) -> Iterator[Batch]:
+    def labelled(self, data: Inputs | Data, caption: str, split: Split) -> Iterator[Batch]:
         """The data's groups with their targets, under a progress bar with this caption."""
         return self.stream(data).labelled(caption, split=split)
 

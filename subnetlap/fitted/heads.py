@@ -1,7 +1,7 @@
 """A posterior over a model with several heads. Its results have the likelihood's form."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Self, TypeVar
 

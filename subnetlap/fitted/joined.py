@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import ClassVar, Self
+from typing import Self
 
 from ..data.batches import Batch
 from ..data.graphs import Split
@@ -39,8 +39,12 @@ class Joined(Fitted):
             calibration = None if self.calibration is None else self.calibration.each[index]
             state = state if calibration is None else calibration.state
             call = whole.call.for_view(state.output)
-            differentiator = differentiator_for(state, call, whole.knowledge.engine, whole.memory_limit)
-            views.append(SingleOutput(state, differentiator, self.progress, calibration, checks_model=False))
+            differentiator = differentiator_for(
+                state, call, whole.knowledge.engine, whole.memory_limit
+            )
+            views.append(
+                SingleOutput(state, differentiator, self.progress, calibration, checks_model=False)
+            )
         return views
 
     @abstractmethod
@@ -69,7 +73,7 @@ class Joined(Fitted):
         return self._replaying(groups, self.labelled(shifted, "Calibrate", Split.VALIDATION))
 
     def _with_calibrations(self, views: Sequence[SingleOutput]) -> Self:
-        """This posterior at the prior that these calibrated views share, with their calibrations."""
+        """This posterior at the prior that these views share, with their calibrations."""
         factor = views[0].state.covariance.level / self.state.covariance.level
         state = self.state.rescaled(factor, self.state.noise)
         calibrations = [view.calibration for view in views if view.calibration is not None]

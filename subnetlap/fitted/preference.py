@@ -29,7 +29,9 @@ class Preference(Joined):
     def rewards(self) -> SingleOutput:
         """The view of single inputs, which refuses anything that looks like a pair."""
         view = self.views()[_SINGLES]
-        return _Rewards(view.state, view.differentiator, view.progress, view.calibration, checks_model=False)
+        return _Rewards(
+            view.state, view.differentiator, view.progress, view.calibration, checks_model=False
+        )
 
     def predict(self, x: Inputs | Data, wanted: Wanted, differentiable: bool = False) -> Prediction:
         return self.rewards().predict(x, wanted, differentiable)

@@ -52,7 +52,11 @@ class SingleOutput(Fitted):
         with self.session() as session:
             groups = self.inputs(x, "Sample")
             offsets = Offsets(
-                self.state.covariance, how.count, how.weights_seed, session.dtype, session.memory_limit
+                self.state.covariance,
+                how.count,
+                how.weights_seed,
+                session.dtype,
+                session.memory_limit,
             )
             sampler = Sampler(session, offsets, how.linearised)
             return sample_functions(sampler, self.state, groups, rng)

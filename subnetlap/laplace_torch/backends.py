@@ -242,9 +242,7 @@ class SubnetGGN(_Backend, GGNInterface):
         slopes = torch.stack(
             [likelihood.output_gradient(f, likelihood.sample(f)) for _ in draws], -2
         )
-        slopes = slopes * self._observed(y, f.shape[1:-1].numel()).reshape(
-            *f.shape[:-1], 1, 1
-        )
+        slopes = slopes * self._observed(y, f.shape[1:-1].numel()).reshape(*f.shape[:-1], 1, 1)
         slopes = to_float64(slopes) / math.sqrt(len(draws))
         return slopes if len(draws) <= f.shape[-1] else torch.linalg.qr(slopes, mode="r").R
 

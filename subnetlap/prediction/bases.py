@@ -100,7 +100,9 @@ class AllOutputs(Basis):
         variance = self.layout.unfold(covariance.diagonal(dim1=2, dim2=3))
         if linked is None:
             by_position = layout.fold(variance).unsqueeze(3) if layout.axis is None else covariance
-            linked = self.group.likelihood.link.predict(chunk.f, by_position, layout, self.quadrature)
+            linked = self.group.likelihood.link.predict(
+                chunk.f, by_position, layout, self.quadrature
+            )
         fields = {"mean": chunk.outputs, "variance": variance, **linked}
         if self.keeps_covariance:
             shape = (len(covariance), *self.layout.position_shape, self.width, self.width)
@@ -109,7 +111,7 @@ class AllOutputs(Basis):
 
 
 class SpreadsAlone(Basis):
-    """No more than the calibrated link and novelty read: its contrasts, each alone, if it has any."""
+    """No more than the calibrated link and novelty read: any contrasts, each on its own."""
 
     @property
     def blocks(self) -> OutputLayout:

@@ -6,7 +6,6 @@ from itertools import chain
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
-from ..posterior.linearisation import linearise
 from ..posterior.state import FitState
 from .calibration import Calibration
 from .drawn.predictor import DrawnPredictor

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
-from ..errors import SubnetlapError
 from ..jacobians.rows import Rows
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.quadrature import Quadrature
@@ -70,13 +69,14 @@ class ExactPredictor(Predictor):
 
     def measure(self, groups: Iterable[Batch], ridges: Tensor) -> Iterator[Measurement]:
         covariance = self.state.covariance
+        sweep = partial(covariance.sweep, ridges=ridges)
         for batch in groups:
             group = linearise(self.session, self.state.spec, batch)
             basis = SpreadsAlone(group)
             request = basis.request(covariance.row_bytes, priors=len(ridges))
             request = replace(request, counts_positions=is_flat(group.layout))
             for chunk in group.chunks(request, basis.directions):
-                swept = chunk.blocks(partial(covariance.sweep, group=basis.width, ridges=ridges))
+                swept = self._covariances(chunk, basis, sweep)
                 yield Measurement(
                     group=group[chunk.place],
                     outputs=group.layout.fold(chunk.outputs),

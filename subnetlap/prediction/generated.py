@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,14 +13,13 @@ from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields
-from ..likelihoods.links.quadrature import Quadrature
 from ..model.unwrapping import innermost
 from ..posterior.state import FitState
 from ..support.devices import CPU
 from ..types import Inputs
 from .calibration import Calibration
-from .collect import Collector
 from .choice import choose_predictor
+from .collect import Collector
 from .predictor import Wanted
 from .result import Prediction
 

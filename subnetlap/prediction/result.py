@@ -11,7 +11,6 @@ from ..decisions.guarantees import Guarantees, check_share
 from ..errors import SubnetlapError
 from ..support.devices import check_device
 
-
 FOLLOWED = "_followed"  # the field (batch, positions) that tells the metrics to shift, and where
 
 

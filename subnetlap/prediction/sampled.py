@@ -122,7 +122,9 @@ class Sampler:
         if group.batch.is_whole:  # any part of it costs as much
             step = len(group.batch)
         if route is Route.ROWS:  # a block's samples then come at once
-            example_bytes = _BYTES_PER_DRAWN_OUTPUT * self.offsets.block * math.prod(group.layout.shape)
+            example_bytes = (
+                _BYTES_PER_DRAWN_OUTPUT * self.offsets.block * math.prod(group.layout.shape)
+            )
             step = min(step, max(1, budget.SAMPLED_OUTPUTS.of(limit) // example_bytes))
         return step, width
 

@@ -48,7 +48,9 @@ class TopClasses(Basis):
         layout = group.layout
         link = group.likelihood.link
         if k is None or not link.is_softmax or k > layout.width:
-            raise SubnetlapError(f'top_k={k} needs "classification" with at least that many classes.')
+            raise SubnetlapError(
+                f'top_k={k} needs "classification" with at least that many classes.'
+            )
         keeps = room.takes(len(group.batch), _blocks_of_top(layout, k))
         basis = cls(group, k, None, None, quadrature, keeps)
         # The top directions depend on f, but an engine takes them as constants.

@@ -21,8 +21,8 @@ from ..model.roles import InputRoles
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.reading import argument_names
-from ..storage import checkpoint
 from ..prediction.predictor import Wanted
+from ..storage import checkpoint
 from ..support.devices import CPU, devices_of
 from ..support.lock import locked
 from ..support.modes import own_modes

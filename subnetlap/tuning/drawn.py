@@ -13,8 +13,7 @@ from ..data.batches import Batch
 from ..errors import SubnetlapError, warn
 from ..jacobians.differentiator import Session
 from ..posterior.state import FitState
-from ..prediction.drawn.draws import Draws
-from ..prediction.drawn.draws import plain_draws
+from ..prediction.drawn.draws import Draws, plain_draws
 from ..prediction.drawn.examples import Examples
 from ..prediction.drawn.passes import Passes, Piece, Tally, slices
 from ..prediction.drawn.ridges import Measurement, at_ridge, first_ridge, next_ridge

@@ -7,7 +7,6 @@ import pickle
 import sys
 import threading
 import time
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from unittest.mock import patch

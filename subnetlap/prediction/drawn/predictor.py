@@ -26,7 +26,9 @@ class DrawnPredictor(Predictor):
     def predict(self, groups: Iterable[Batch], wanted: Wanted) -> Iterator[Predicted]:
         room = CovarianceRoom(wanted.covariance, self.session.dtype)
         how = wanted.samples, wanted.seed, wanted.top_k, not wanted.for_scoring
-        for piece, fields in Estimator(self.session, self.state, self.calibration, *how).read(groups):
+        for piece, fields in Estimator(self.session, self.state, self.calibration, *how).read(
+            groups
+        ):
             if wanted.top_k:
                 blocks = OutputLayout((piece.layout.positions, wanted.top_k), 2)
                 if not room.takes(len(piece.batch), blocks):
@@ -42,7 +44,9 @@ class DrawnPredictor(Predictor):
         ]
         for tally in Passes(self.session, self.state, sets).tallies(groups, _WithLogits):
             spreads = torch.stack([tally.spread(draws) for draws in sets], dim=2) * covariance.scale
-            yield Measurement(self._group(tally.piece), tally.f, spreads, None, to_float64(tally.logits))
+            yield Measurement(
+                self._group(tally.piece), tally.f, spreads, None, to_float64(tally.logits)
+            )
             del tally
 
     def _group(self, piece: Piece) -> Linearisation:
