@@ -23,8 +23,10 @@ LIKELIHOODS: dict[str, type[FoldedLikelihood]] = {
 }
 
 
-def resolve(likelihood: LikelihoodLike) -> FoldedLikelihood:
+def resolve(likelihood: LikelihoodLike | FoldedLikelihood) -> FoldedLikelihood:
     """The package's own form of whatever a user passes as a likelihood."""
+    if isinstance(likelihood, FoldedLikelihood):
+        return likelihood
     if isinstance(likelihood, BuiltIn):
         if type(likelihood).log_prob is not BuiltIn.log_prob:
             warn(

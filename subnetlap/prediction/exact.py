@@ -13,7 +13,7 @@ from ..jacobians.rows import Rows
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.quadrature import Quadrature
 from ..model.layout import OutputLayout
-from ..novelty.scores import NoveltyFeatures, as_field, is_flat, share_of_prior
+from ..novelty.features import NoveltyFeatures, as_field, is_flat, share_of_prior
 from ..posterior.linearisation import LinearChunk, Linearisation, linearise
 from ..support.devices import CPU, send
 from ..support.memory import require_memory
@@ -130,7 +130,7 @@ class ExactPredictor(Predictor):
         layout = chunk.group.layout
         # A graph's last layer may see one node for this example and several for the next.
         if is_flat(layout) and not chunk.group.batch.is_whole:
-            score = operator.last_layer_score(chunk.first_rows, math.prod(layout.shape))
+            score = operator.layer_inputs.of_last_layer(chunk.first_rows, math.prod(layout.shape))
             if score is not None:
                 return self._covariances(chunk, basis, operator.diagonal_blocks), score
         covariances = self._covariances(chunk, basis, operator.with_prior)
@@ -155,7 +155,7 @@ class ExactPredictor(Predictor):
     def _layer_scores(self, chunk: LinearChunk) -> Tensor | None:
         if not is_flat(chunk.group.layout):
             return None
-        return self.state.covariance.input_scores(chunk.first_rows)
+        return self.state.covariance.layer_inputs.of_layers(chunk.first_rows)
 
 
 def covariance_request(covariance, layout, width, session, copies, cure):  # type: ignore[no-untyped-def]  # SHIM

@@ -76,7 +76,7 @@ class Measurement(NamedTuple):
     group: Linearisation  # of just those examples
     outputs: Tensor  # folded, in the model's precision
     spreads: Tensor  # (examples, positions, ridges, g, g) in float64, at a curvature scale of 1
-    layer_scores: Tensor | None  # as `Covariance.input_scores`, where an example has one novelty
+    layer_scores: Tensor | None  # (examples, layers, 2), where an example has one novelty
     novelty_outputs: Tensor  # the folded outputs that novelty reads, in float64
     rows: Rows | None = None  # some of those that the spreads came from, if they came from rows
 

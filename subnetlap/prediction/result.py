@@ -86,7 +86,8 @@ class Prediction:
         _as_calibrated: bool = True,  # False if another link made the fields than in calibration
     ) -> None:
         self._fields = dict(fields)
-        self._guarantees, self._as_calibrated = _guarantees, _as_calibrated
+        self._guarantees = _guarantees
+        self._as_calibrated = _as_calibrated
 
     @property
     def novelty_p_value(self) -> Tensor:
@@ -153,7 +154,8 @@ class Prediction:
         >>> prediction.accepted(0.1)  # the labels are random
         tensor([False, False, False, False, False])
         """
-        risk, confidence = check_share("risk", risk), check_share("confidence", confidence)
+        risk = check_share("risk", risk)
+        confidence = check_share("confidence", confidence)
         self._require("probs", "accepted", _FOR_REAL_TARGETS)
         return self._backing("accepted").accepted(self.probs, risk, confidence, self._is_top_k)
 
@@ -164,7 +166,8 @@ class Prediction:
         >>> sl.fit(nn.Linear(1, 1), [(x, y)], "regression", 2).predict(x).to("cpu").mean.device
         device(type='cpu')
         """
-        moved, device = copy(self), check_device(device)
+        device = check_device(device)
+        moved = copy(self)
         moved._fields = {name: value.to(device) for name, value in self._fields.items()}
         return moved
 
@@ -191,5 +194,16 @@ class Prediction:
         return self._guarantees
 
     def __repr__(self) -> str:
-        lines = [f"  {k}: {tuple(v.shape)}" for k, v in self._fields.items() if k[0] != "_"]
+        shown = {name: values for name, values in self._fields.items() if name != FOLLOWED}
+        lines = [f"  {name}: {tuple(values.shape)}" for name, values in shown.items()]
         return "\n".join([f"Prediction for {len(self.mean):,} examples", *lines])
+
+
+def has_field(prediction: Prediction, name: str) -> bool:
+    """Whether the prediction holds the tensor of that name."""
+    return name in prediction._fields
+
+
+def followed_positions(prediction: Prediction) -> Tensor | None:
+    """For a prediction of next tokens, (batch, positions): where a real token has one after it."""
+    return prediction._fields.get(FOLLOWED)

@@ -16,7 +16,7 @@ from ...jacobians.planning.sizes import RowRequest
 from ...likelihoods.links.base import Fields
 from ...likelihoods.links.softmax import entropy_of
 from ...model.layout import OutputLayout
-from ...novelty.scores import NoveltyFeatures, as_field, share_of_prior
+from ...novelty.features import NoveltyFeatures, as_field, share_of_prior
 from ...posterior.state import FitState
 from ...support.devices import to_float64, widen
 from ..calibration import Calibration
