@@ -9,6 +9,12 @@ from torch import Tensor
 _ELEMENTS = 2**23
 
 
+def slices(rows: int, width: int, device: torch.device) -> list[slice]:
+    """Cut `rows` of this `width` into few enough at once for several copies to stay in a cache."""
+    step = max(1, (2**18 if device.type == "cpu" else 2**22) // width)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
 def in_pieces(function: Callable[..., Any], row_elements: int, *tensors: Tensor | None) -> Any:
     """Compute `function(*tensors)` a few rows at a time, and join the results.
 
