@@ -4,10 +4,9 @@ A whole batch, such as a graph, keeps all its inputs however it is cut. Its exam
 model's output, and cutting it chooses among those.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,39 +14,36 @@ from torch import Tensor
 
 from ..errors import SubnetlapError
 from ..support.devices import CPU, send
-from ..support.torch_internals import (
-    TreeSpec,
-    tree_flatten_with_path,
-    tree_map,
-    tree_unflatten,
-)
+from ..support.torch_internals import TreeSpec, tree_flatten_with_path, tree_map, tree_unflatten
 from .graphs import is_uncuttable, with_tensors_mapped
 from .padding import padding_mask
+from .values import PLAIN_SEQUENCES, Arguments, UserValue
 
-Adapter = Callable[[Any], Any]
+Adapter = Callable[[UserValue], UserValue]
 
 TARGETS = -1  # in place of a leaf's index; further arrays of targets count down from it
 UNCOUNTED = -1  # for the rows of an output that has not been seen yet
 
-_LISTS = (list, tuple)
-
 
 @dataclass(frozen=True, eq=False)
-class AsGiven:
-    """What a batch's tensors no longer show of the user's own, until its roles are assigned."""
+class Hints:
+    """What parsing saw in the user's batch that its tensors do not show.
+
+    They are used up when the model is asked how the batch can be cut.
+    """
 
     marked: frozenset[int] = frozenset()  # leaves that came from `shared`
     arrays: frozenset[int] = frozenset()  # from NumPy or pandas, whose dtype is seldom a choice
     columns: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # by leaf, or `TARGETS`
-    counted: np.ndarray | None = None  # the rows whose targets count, if not all do
-    objection: str = ""  # the error to raise, unless the batch is taken whole
+    counted: list[int] | None = None  # the rows whose targets count, if not all do
+    refusal: str = ""  # the error to raise, unless the batch is taken whole
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
     """The arguments of one call of the model, with the targets if there are any."""
 
-    leaves: tuple[Any, ...]  # of the tree (args, kwargs); a list that may be cut is one leaf
+    leaves: tuple[UserValue, ...]  # of the tree (args, kwargs); a list that may be cut is one leaf
     tree: TreeSpec
     batched: tuple[bool, ...]  # which leaves have the examples on axis 0; the rest are shared
     targets: Tensor | None
@@ -55,7 +51,7 @@ class Batch:
     # If `targets` packs several arrays side by side: one example's shape in each, and its dtype.
     target_parts: tuple[tuple[tuple[int, ...], torch.dtype], ...] = ()
     output_rows: int | None = None  # of the call on a whole batch; None for one that can be cut
-    given: AsGiven = AsGiven()
+    hints: Hints = Hints()
     argument_names: tuple[str, ...] = ()  # of the model's positional parameters, once known
 
     def __len__(self) -> int:
@@ -69,24 +65,30 @@ class Batch:
 
     @property
     def is_whole(self) -> bool:
+        """Whether the model must get all its inputs, whichever examples are wanted."""
         return self.output_rows is not None
+
+    @property
+    def tensor_leaves(self) -> list[int]:
+        """The indices of the leaves that are tensors with the examples on axis 0."""
+        batched = compress(enumerate(self.leaves), self.batched)
+        return [index for index, leaf in batched if isinstance(leaf, Tensor)]
 
     @property
     def tensors(self) -> list[Tensor]:
         """The inputs that have the examples on axis 0; of a whole batch, all."""
+        tensors = [self.leaves[index] for index in self.tensor_leaves]
+
+        def collect(tensor: Tensor) -> Tensor:
+            tensors.append(tensor)
+            return tensor
+
         if self.is_whole:
-            found: list[Tensor] = []
-
-            def note(tensor: Tensor) -> Tensor:
-                found.append(tensor)
-                return tensor
-
-            self.map(note)
-            return found
-        return [leaf for leaf in compress(self.leaves, self.batched) if isinstance(leaf, Tensor)]
+            self.map(collect)
+        return tensors
 
     @property
-    def lists(self) -> list[Any]:
+    def lists(self) -> list[Sequence[object]]:
         """The other inputs with an item for each example: lists, tuples, and arrays of text."""
         batched = compress(self.leaves, self.batched)
         return [leaf for leaf in batched if not isinstance(leaf, Tensor)]
@@ -109,60 +111,78 @@ class Batch:
         return mask != 0 if has_examples else None
 
     @property
-    def first_leaf(self) -> int:
-        """The index of the tensor whose length is the number of examples."""
-        return next(
-            i for i, a in enumerate(self.leaves) if self.batched[i] and isinstance(a, Tensor)
+    def form(self) -> Hashable:
+        """A summary of everything but the values and the number of examples."""
+        if self.is_whole:
+            return self.tree, self.output_rows, *((x.shape, x.dtype) for x in self.tensors)
+        return self.tree, tuple(
+            (leaf.shape[batched:], leaf.dtype, batched) if isinstance(leaf, Tensor) else batched
+            for leaf, batched in zip(self.leaves, self.batched, strict=True)
         )
 
-    def lengths(self) -> list[int | None]:
-        """Of each leaf; None for one that has no length."""
-        return [length_of(leaf) for leaf in self.leaves]
+    @property
+    def example_bytes(self) -> int:
+        """The size of one example's inputs and targets; at least 1."""
+        tensors = self.tensors if self.targets is None else [*self.tensors, self.targets]
+        size = sum(tensor.nbytes for tensor in tensors if tensor.layout == torch.strided)
+        return max(1, size // (self.output_rows or len(self)))
+
+    def arguments(self) -> Arguments:
+        """The positional and keyword arguments to call the model with."""
+        return tree_unflatten(self.leaves, self.tree)
+
+    def where(self, row: int) -> str:
+        """The place of an example in the user's data, for an error."""
+        return "batch {}, row {}".format(*self.origin[row])
 
     def sharing(self, shared: Collection[int]) -> "Batch":
-        """With the leaves at these indices never cut."""
-        batched = tuple(each and i not in shared for i, each in enumerate(self.batched))
+        """The batch with the leaves at these indices never cut."""
+        batched = tuple(is_cut and i not in shared for i, is_cut in enumerate(self.batched))
         return replace(self, batched=batched)
 
     def as_whole(self, output_rows: int = UNCOUNTED) -> "Batch":
-        """With an example for each row of the output. Any targets must have as many."""
-        origin = origin_of(self.origin[0, 0], 1 if output_rows == UNCOUNTED else output_rows)
+        """The batch with an example for each row of the output. Any targets must have as many."""
+        examples = 1 if output_rows == UNCOUNTED else output_rows
+        origin = origin_of(self.origin[0, 0], examples)
         batched = (False,) * len(self.leaves)
         return replace(self, batched=batched, origin=origin, output_rows=output_rows)
 
+    def as_whole_by_targets(self) -> "Batch":
+        """The batch taken whole, with a row of the output for each target if it has any."""
+        if self.targets is None:
+            return self.as_whole()
+        targets = torch.atleast_1d(self.targets)
+        return replace(self, targets=targets).as_whole(len(targets))
+
     def with_every_row(self) -> "Batch":
-        """Of a whole batch: its inputs, with no row of the output left out."""
+        """A whole batch's inputs, with no row of the output left out."""
         assert self.output_rows is not None
         return replace(self, targets=None).as_whole(self.output_rows)
 
-    def as_one_example(self) -> "Batch":
-        """The inputs, taken for one example that lacked its batch axis."""
-        batched = tuple(
-            isinstance(leaf, Tensor) and leaf.ndim > 0 and index not in self.given.marked
-            for index, leaf in enumerate(self.leaves)
-        )
-        leaves = [a[None] if own else a for a, own in zip(self.leaves, batched, strict=True)]
-        return Batch(tuple(leaves), self.tree, batched, None, self.origin[:1])
+    def with_hints(self, **changes: UserValue) -> "Batch":
+        """The batch with these fields of its `Hints` replaced."""
+        return replace(self, hints=replace(self.hints, **changes))
+
+    def with_leaves(self, changes: Mapping[int, object]) -> "Batch":
+        """The batch with the leaves at some indices replaced."""
+        leaves = tuple(changes.get(index, leaf) for index, leaf in enumerate(self.leaves))
+        return replace(self, leaves=leaves)
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Batch":
-        fresh = iter(tensors)
-        pairs = zip(self.leaves, self.batched, strict=True)
-        leaves = (next(fresh) if new and isinstance(a, Tensor) else a for a, new in pairs)
-        return replace(self, leaves=tuple(leaves))
+        """The batch with these in place of the inputs that have the examples on axis 0."""
+        return self.with_leaves(dict(zip(self.tensor_leaves, tensors, strict=False)))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         """Apply `function` to every input tensor. Lists are made anew."""
 
-        def apply(leaf: Any) -> Any:
-            if type(leaf) in _LISTS:
-                return tree_map(apply_to_one, leaf, is_leaf=is_uncuttable)
-            return apply_to_one(leaf)
-
-        def apply_to_one(leaf: Any) -> Any:
+        def apply(leaf: object) -> object:
+            if type(leaf) in PLAIN_SEQUENCES:
+                return tree_map(apply, leaf, is_leaf=is_uncuttable)
             if isinstance(leaf, Tensor):
                 return function(leaf)
-            opens = self.is_whole or is_uncuttable(leaf)
-            return with_tensors_mapped(leaf, function) if opens else leaf
+            if self.is_whole or is_uncuttable(leaf):
+                return with_tensors_mapped(leaf, function)
+            return leaf
 
         return replace(self, leaves=tuple(map(apply, self.leaves)))
 
@@ -171,49 +191,32 @@ class Batch:
         return self.map(lambda tensor: send(tensor, device))
 
     def on_host(self) -> "Batch":
-        return replace(self.to(CPU), targets=None if self.targets is None else self.targets.to(CPU))
+        """Move the inputs and the targets to the CPU."""
+        targets = None if self.targets is None else self.targets.to(CPU)
+        return replace(self.to(CPU), targets=targets)
 
     def clone(self) -> "Batch":
+        """Copy the inputs and the targets."""
         targets = None if self.targets is None else self.targets.clone()
         return replace(self.map(Tensor.clone), targets=targets)
 
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return tree_unflatten(self.leaves, self.tree)
-
-    @property
-    def form(self) -> tuple[Any, ...]:
-        """A hashable summary of everything but the values and the number of examples."""
-        if self.is_whole:
-            return self.tree, self.output_rows, *((a.shape, a.dtype) for a in self.tensors)
-        return self.tree, tuple(
-            (leaf.shape[batched:], leaf.dtype, batched) if isinstance(leaf, Tensor) else batched
-            for leaf, batched in zip(self.leaves, self.batched, strict=True)
-        )
-
-    @property
-    def example_bytes(self) -> int:
-        tensors = self.tensors if self.targets is None else [*self.tensors, self.targets]
-        size = sum(tensor.nbytes for tensor in tensors if tensor.layout == torch.strided)
-        return max(1, size // (self.output_rows or len(self)))
-
-    def where(self, row: int) -> str:
-        return "batch {}, row {}".format(*self.origin[row])
-
     def can_join(self, other: "Batch") -> bool:
-        """Lists are never joined, as Python code may take one item to speak for its batch."""
+        """Whether `join` may make one batch of the two.
+
+        Lists are never joined, as Python code may take one item to speak for its batch.
+        """
         if self.is_whole or other.is_whole:
             return False
         if self.form != other.form or _target_form(self) != _target_form(other) or self.lists:
             return False
-        for mine, theirs, batched in zip(self.leaves, other.leaves, self.batched, strict=True):
-            if batched and mine.device != theirs.device:
-                return False
-            if not (batched or _same_setting(mine, theirs)):
-                return False
-        return True
+        return all(
+            mine.device == theirs.device if batched else _same_setting(mine, theirs)
+            for mine, theirs, batched in zip(self.leaves, other.leaves, self.batched, strict=True)
+        )
 
 
 def join(batches: Sequence[Batch]) -> Batch:
+    """One batch with the examples of all, which must pass `Batch.can_join`."""
     if len(batches) == 1:
         return batches[0]
     columns = zip(*(batch.tensors for batch in batches), strict=True)
@@ -226,6 +229,7 @@ def join(batches: Sequence[Batch]) -> Batch:
 
 
 def origin_of(number: int, examples: int) -> np.ndarray:
+    """The `Batch.origin` of all the examples in the user's batch of this number."""
     return np.stack([np.full(examples, number), np.arange(examples)], axis=1)
 
 
@@ -237,49 +241,44 @@ def first_bad_row(good: Tensor) -> int | None:
 
 def check_finite(batch: Batch) -> None:
     """Refuse NaN and infinity in training data. An additive attention mask may hold −∞."""
+    paths = paths_of(batch.tree)
     named = [
-        ("input" + "".join(map(str, path[1:])), batch.leaves[index])
-        for index, path in enumerate(paths_of(batch.tree))
-        if batch.batched[index] and isinstance(batch.leaves[index], Tensor)
+        ("input" + "".join(map(str, paths[index][1:])), batch.leaves[index])
+        for index in batch.tensor_leaves
     ]
     for name, tensor in [*named, ("the target", batch.targets)]:
         if tensor is None or not tensor.is_floating_point() or tensor.sum().isfinite():
             continue
         good = tensor < torch.inf if "mask" in name else tensor.isfinite()
-        if (row := first_bad_row(good)) is not None:
+        row = first_bad_row(good)
+        if row is not None:
             raise SubnetlapError(
                 f"NaN or infinity in {name} of {batch.where(row)} (counting from 0); "
                 "drop or repair that example."
             )
 
 
-def paths_of(tree: TreeSpec) -> list[tuple[Any, ...]]:
+def paths_of(tree: TreeSpec) -> list[tuple[UserValue, ...]]:
     """For each leaf, the keys that lead to it from (args, kwargs)."""
     numbered = tree_unflatten(range(tree.num_leaves), tree)
     return [path for path, _ in tree_flatten_with_path(numbered)[0]]
 
 
-def length_of(leaf: Any) -> int | None:
-    if isinstance(leaf, Tensor | np.ndarray):
-        return len(leaf) if leaf.ndim else None
-    return len(leaf) if type(leaf) in _LISTS else None
-
-
-def _cut(leaf: Any, rows: slice | list[int]) -> Any:
-    if type(leaf) in _LISTS and not isinstance(rows, slice):
+def _cut(leaf: UserValue, rows: slice | list[int]) -> object:
+    if type(leaf) in PLAIN_SEQUENCES and not isinstance(rows, slice):
         return type(leaf)(leaf[row] for row in rows)
     return leaf[rows]
 
 
-def _same_setting(mine: Any, theirs: Any) -> bool:
+def _same_setting(mine: UserValue, theirs: UserValue) -> bool:
     if type(mine) is not type(theirs):
         return False
-    if type(mine) in _LISTS:
+    if type(mine) in PLAIN_SEQUENCES:
         return len(mine) == len(theirs) and all(map(_same_setting, mine, theirs))
     return mine is None or (isinstance(mine, bool | int | float | str) and mine == theirs)
 
 
-def _target_form(batch: Batch) -> tuple[Any, ...] | None:
+def _target_form(batch: Batch) -> Hashable:
     targets = batch.targets
     if targets is None:
         return None

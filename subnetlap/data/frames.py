@@ -1,32 +1,40 @@
 """pandas' frames and series as arrays. Whoever passes one has imported pandas, so we never do."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..errors import SubnetlapError
 
+PandasValue: TypeAlias = Any  # a DataFrame, a Series or an Index, or a value that may be one
+
+# As `pandas.api.types.infer_dtype` names them.
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty")
 _DATES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
+_DESCRIPTIONS = {"string": "text"} | dict.fromkeys(_DATES, "dates or times")
 
 
 def is_table(value: object) -> bool:
-    """A DataFrame or a Series."""
+    """Whether it is a DataFrame or a Series."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def column_names(table: Any) -> tuple[str, ...] | None:
-    """None for a series, and for columns that are only numbered."""
-    if table.ndim == 1 or all(isinstance(name, int | np.integer) for name in table.columns):
-        return None
-    return tuple(map(str, table.columns))
+def column_names(value: PandasValue) -> tuple[str, ...]:
+    """The names of a frame's columns. Empty if they are only numbered, or it is no frame."""
+    if not is_table(value) or value.ndim == 1:
+        return ()
+    are_numbers = all(isinstance(name, int | np.integer) for name in value.columns)
+    return () if are_numbers else tuple(map(str, value.columns))
 
 
-def table_values(table: Any, what: str, allow_missing: bool) -> np.ndarray:
-    """In a dtype that holds every column. A missing value is NaN."""
+def table_values(table: PandasValue, what: str, *, allow_missing: bool) -> np.ndarray:
+    """The table as an array whose dtype holds every column. A missing value is NaN.
+
+    `what` names the table in errors.
+    """
     frame = table.to_frame() if table.ndim == 1 else table
 
     def name(column: int) -> str:
@@ -35,10 +43,10 @@ def table_values(table: Any, what: str, allow_missing: bool) -> np.ndarray:
 
     if not frame.shape[1]:
         raise SubnetlapError(f"There are no columns in {what}.")
-    if all(isinstance(each, np.dtype) and each.kind in "biuf" for each in frame.dtypes):
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes):
         values = frame.to_numpy(np.result_type(*set(frame.dtypes)))
     else:
-        columns = [_numbers(frame.iloc[:, each], name(each)) for each in range(frame.shape[1])]
+        columns = [_numbers(frame.iloc[:, index], name(index)) for index in range(frame.shape[1])]
         values = np.stack(columns, axis=1)
     if not allow_missing and values.dtype.kind == "f" and np.isnan(values).any():
         row, column = np.argwhere(np.isnan(values))[0]
@@ -49,31 +57,34 @@ def table_values(table: Any, what: str, allow_missing: bool) -> np.ndarray:
     return values if table.ndim == 2 else values[:, 0]
 
 
-def require_aligned(tables: Sequence[Any], number: int) -> None:
-    """Rows are paired by position, which must not contradict their labels."""
-    for other in tables[1:]:
-        indices = first, second = tables[0].index, other.index
-        if len(first) != len(second) or first.equals(second):
+def require_aligned(values: Iterable[PandasValue], number: int) -> None:
+    """Refuse tables among `values` whose indices pair rows otherwise than by position."""
+    indices = [value.index for value in values if is_table(value)]
+    for other in indices[1:]:
+        first = indices[0]
+        if len(first) != len(other) or first.equals(other):
             continue
         # An index that only counts the rows, as after scaling, says nothing against other labels.
-        counts = any(np.array_equal(each, np.arange(len(each))) for each in indices)
-        if not counts or set(first) == set(second):
-            row = next((i for i, (a, b) in enumerate(zip(*indices, strict=True)) if a != b), 0)
-            raise SubnetlapError(
-                f"The tables of batch {number} are not aligned: row {row} has the index "
-                f"{first[row]} in one and {second[row]} in another. To pair rows by index, pass "
-                "y.loc[x.index]; to pair them by position, y.to_numpy()."
-            )
-
-
-def _numbers(column: Any, name: str) -> np.ndarray:
-    kinds = sys.modules["pandas"].api.types
-    is_categorical = hasattr(column, "cat")
-    kind = kinds.infer_dtype(column.cat.categories if is_categorical else column)
-    if kind not in _NUMBERS:
-        held = (
-            "dates or times" if kind in _DATES else "text" if kind == "string" else f"{kind} values"
+        if (counts_rows(first) or counts_rows(other)) and set(first) != set(other):
+            continue
+        row = next((i for i, (a, b) in enumerate(zip(first, other, strict=True)) if a != b), 0)
+        raise SubnetlapError(
+            f"The tables of batch {number} are not aligned: row {row} has the index "
+            f"{first[row]} in one and {other[row]} in another. To pair rows by index, pass "
+            "y.loc[x.index]; to pair them by position, y.to_numpy()."
         )
+
+
+def counts_rows(index: PandasValue, start: int = 0) -> bool:
+    """Whether a table's index only numbers its rows, from `start` on."""
+    return np.array_equal(index, np.arange(start, start + len(index)))
+
+
+def _numbers(column: PandasValue, name: str) -> np.ndarray:
+    values = column.cat.categories if hasattr(column, "cat") else column
+    kind = sys.modules["pandas"].api.types.infer_dtype(values)
+    if kind not in _NUMBERS:
+        held = _DESCRIPTIONS.get(kind, f"{kind} values")
         raise SubnetlapError(
             f"Only numbers can be used, but {name} holds {held}. Drop it, or encode it as for "
             "training the model, such as by pd.get_dummies or .map({...})."

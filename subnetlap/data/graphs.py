@@ -8,14 +8,20 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from enum import Enum
 from inspect import Parameter
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import SubnetlapError
+from ..support.devices import CPU
 from ..support.torch_internals import tree_flatten
+from .values import Arguments, UserValue
+
+Graph: TypeAlias = UserValue
+
+_NO_INPUTS = ("y", "batch_size")  # the second means one thing on a graph and another in a model
 
 
 class Split(Enum):
@@ -26,39 +32,42 @@ class Split(Enum):
     TEST = "test_mask"
 
 
-MASKS = tuple(split.value for split in Split)
-_NO_INPUTS = ("y", "batch_size")  # the second means one thing on a graph and another in a model
-
-
 def is_graph(value: object) -> bool:
+    """Whether it is a PyG graph, or a batch of them."""
     module = sys.modules.get("torch_geometric.data.data")
     return module is not None and isinstance(value, module.BaseData)
 
 
 def is_uncuttable(value: object) -> bool:
+    """Whether it is a graph or a packed sequence, whose examples do not lie along an axis."""
     return isinstance(value, PackedSequence) or is_graph(value)
 
 
 def is_single_graph(value: object) -> bool:
+    """Whether it is a graph, and not a batch of them."""
     return is_graph(value) and not isinstance(value, sys.modules["torch_geometric.data"].Batch)
 
 
-def graph_batch(graphs: Sequence[Any]) -> Any:
-    return sys.modules["torch_geometric.data"].Batch.from_data_list(list(graphs))
+def graph_batch(graphs: list[Graph]) -> Graph:
+    """PyG's batch of these graphs."""
+    return sys.modules["torch_geometric.data"].Batch.from_data_list(graphs)
 
 
 def holds_tensors(value: object) -> bool:
     """Whether it is an object of the user's own class, with tensors for attributes."""
     if isinstance(value, Tensor | nn.Module | type):
         return False
-    return any(isinstance(each, Tensor) for each in getattr(value, "__dict__", {}).values())
+    return any(isinstance(item, Tensor) for item in getattr(value, "__dict__", {}).values())
 
 
-def with_tensors_mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of a graph, a packed sequence or an object that holds tensors; else the value."""
+def with_tensors_mapped(value: UserValue, function: Callable[[Tensor], Tensor]) -> object:
+    """Apply `function` to the tensors in a copy of a graph, a packed sequence or another object.
 
-    def apply(each: Any) -> Any:
-        return function(each) if isinstance(each, Tensor) else each
+    A value that holds none is returned as it is.
+    """
+
+    def apply(item: object) -> UserValue:
+        return function(item) if isinstance(item, Tensor) else item
 
     if isinstance(value, PackedSequence):  # whose batch sizes must stay on the host
         return PackedSequence(function(value.data), value.batch_sizes, *map(apply, value[2:]))
@@ -66,12 +75,13 @@ def with_tensors_mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any
         return copy(value).apply(apply)
     if holds_tensors(value):
         value = copy(value)
-        vars(value).update({name: apply(each) for name, each in vars(value).items()})
+        attributes: UserValue = vars(value)
+        attributes.update({name: apply(item) for name, item in attributes.items()})
     return value
 
 
-def attribute(graph: Any, name: str) -> Any:
-    """None where the graph has none."""
+def attribute(graph: Graph, name: str) -> UserValue:
+    """The graph's data of this name, or None if it has none."""
     try:
         value = getattr(graph, name)
     except (AttributeError, KeyError):
@@ -79,79 +89,93 @@ def attribute(graph: Any, name: str) -> Any:
     return None if callable(value) else value
 
 
-def as_arguments(
-    graph: Any, parameters: Sequence[Parameter]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """The graph's attributes for a forward that names them; None if that takes the graph itself."""
-    found = {p.name: attribute(graph, p.name) for p in parameters if p.name not in _NO_INPUTS}
-    found = {name: value for name, value in found.items() if value is not None}
+def lone_graph(call: Arguments) -> Graph | None:
+    """The call's only argument, if that is a graph."""
+    args, kwargs = call
+    return args[0] if len(args) == 1 and not kwargs and is_graph(args[0]) else None
+
+
+def as_arguments(graph: Graph, parameters: Sequence[Parameter]) -> Arguments:
+    """The call of a forward with these parameters: with the attributes it names, or the graph."""
+    named = {p.name: attribute(graph, p.name) for p in parameters if p.name not in _NO_INPUTS}
+    named = {name: value for name, value in named.items() if value is not None}
     required = [p.name for p in parameters if p.default is p.empty]
-    if len(required) < 2 and (len(found) < 2 or parameters[0].name not in found):
-        return None
-    if "batch" in required and "batch" not in found and (nodes := attribute(graph, "num_nodes")):
-        like = next((each for each in found.values() if isinstance(each, Tensor)), None)
-        found["batch"] = torch.zeros(nodes, dtype=torch.long, device=getattr(like, "device", "cpu"))
-    if missing := [name for name in required if name not in found]:
-        raise SubnetlapError(
-            f"The model's forward takes {missing[0]!r}, but the graph has only {graph.keys()}. Say "
-            "how to call it, as in adapter=lambda graph: ((graph.x, graph.edge_index), graph.y)."
-        )
+    if len(required) < 2 and (len(named) < 2 or parameters[0].name not in named):
+        return (graph,), {}
+    if "batch" in required and "batch" not in named and attribute(graph, "num_nodes"):
+        device = next((x.device for x in named.values() if isinstance(x, Tensor)), CPU)
+        named["batch"] = torch.zeros(graph.num_nodes, dtype=torch.long, device=device)
+    for name in required:
+        if name not in named:
+            raise SubnetlapError(
+                f"The model's forward takes {name!r}, but the graph has only {graph.keys()}. Say "
+                "how to call it, as in adapter=lambda graph: ((graph.x, graph.edge_index), "
+                "graph.y)."
+            )
     args = []
     for parameter in parameters:
-        if parameter.name not in found or parameter.kind == parameter.KEYWORD_ONLY:
+        if parameter.name not in named or parameter.kind == parameter.KEYWORD_ONLY:
             break
-        args.append(found.pop(parameter.name))
-    return tuple(args), found
+        args.append(named.pop(parameter.name))
+    return tuple(args), named
 
 
-def seed_rows(graph: Any) -> int | None:
-    """In a sampled neighbourhood, only so many nodes at the front have all their neighbours."""
+def seed_rows(graph: Graph) -> int | None:
+    """How many nodes at the front of a sampled neighbourhood have all their neighbours.
+
+    None for any other graph.
+    """
     for store in graph.node_stores:
         if "input_id" in store and "batch_size" in store:
             return store["batch_size"]
     return None
 
 
-def labels_in(graph: Any) -> Any:
-    """Its `y`, or None."""
+def labels_in(graph: Graph) -> UserValue:
+    """The graph's `y`, or None."""
     return attribute(_labelled_part(graph), "y")
 
 
-def has_split(graph: Any) -> bool:
-    masks = (attribute(_labelled_part(graph), name) for name in MASKS)
+def has_split(graph: Graph) -> bool:
+    """Whether the graph has masks that say which of its labels count."""
+    masks = (attribute(_labelled_part(graph), split.value) for split in Split)
     return seed_rows(graph) is None and any(mask is not None for mask in masks)
 
 
-def labels_of(graph: Any, mask_name: str, number: int) -> tuple[Any, Tensor | None]:
-    """Its `y`, and which rows of that count if it has a split of its own."""
-    if (labels := labels_in(graph)) is None:
+def labels_of(graph: Graph, split: Split, number: int) -> tuple[object, list[int] | None]:
+    """The graph's `y`, and which rows of that count if the graph has a split."""
+    labels = labels_in(graph)
+    if labels is None:
         raise SubnetlapError(
             f"The graph of batch {number} has no labels in .y, or has some for several types of "
             "node; pass (graph, targets), or adapter=lambda graph: (graph, ...)."
         )
-    shapes = {each.shape[:1] for each in tree_flatten(labels)[0] if hasattr(each, "shape")}
-    return labels, mask_of(graph, mask_name, shapes, number)
+    shapes = {leaf.shape[:1] for leaf in tree_flatten(labels)[0] if hasattr(leaf, "shape")}
+    return labels, rows_in(graph, split, shapes, number)
 
 
-def mask_of(graph: Any, name: str, shapes: set[tuple[int, ...]], number: int) -> Tensor | None:
-    """None for a graph that has no split. The mask must have each of `shapes`."""
+def rows_in(
+    graph: Graph, split: Split, shapes: set[tuple[int, ...]], number: int
+) -> list[int] | None:
+    """The rows under a split's mask, which must have each of `shapes`; None without a split."""
     if not has_split(graph):
         return None
-    mask = attribute(_labelled_part(graph), name)
+    mask = attribute(_labelled_part(graph), split.value)
     is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim == 1
     if not is_mask or shapes - {mask.shape}:
         raise SubnetlapError(
             f"The graph of batch {number} has masks that split its labels, and this call reads "
-            f"{name}, which must hold one boolean for each label. Set that, or pass "
+            f"{split.value}, which must hold one boolean for each label. Set that, or pass "
             "(graph, labels) with −100 for each class label that is not to count."
         )
-    return mask
+    return mask.to(CPU).nonzero().flatten().tolist()
 
 
-def _labelled_part(graph: Any) -> Any:
+def _labelled_part(graph: Graph) -> Graph:
     """The graph; or of one with several types of node, the only type that has labels or masks."""
     if attribute(graph, "y") is None:
-        for names in ("y",), MASKS:
-            if found := [s for s in graph.node_stores if any(name in s for name in names)]:
-                return found[0] if len(found) == 1 else graph
+        for names in ["y"], [split.value for split in Split]:
+            stores = [store for store in graph.node_stores if any(name in store for name in names)]
+            if stores:
+                return stores[0] if len(stores) == 1 else graph
     return graph

@@ -1,9 +1,8 @@
-"""The forms of batch that users bring, read into a `Batch`."""
+"""Reading one of a user's batches, in any of the usual forms, into a `Batch`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,14 +10,22 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import SubnetlapError
-from ..support.devices import CPU
 from ..support.torch_internals import TreeSpec, tree_flatten, tree_unflatten
-from .batches import TARGETS, UNCOUNTED, AsGiven, Batch, length_of, origin_of
+from .batches import TARGETS, Batch, Hints, origin_of
 from .frames import column_names, is_table, require_aligned, table_values
 from .graphs import holds_tensors, is_uncuttable
 from .sharing import is_marked, was_an_array
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+from .values import (
+    PLAIN_SEQUENCES,
+    Arguments,
+    UserValue,
+    as_pair,
+    axes_of,
+    has_items,
+    is_sequence,
+    length_of,
+    without,
+)
 
 _FORMS = (
     "A batch must be (inputs, targets), a mapping with 'labels' or a graph with .y, and the data "
@@ -32,19 +39,24 @@ _MASKED = (
 )
 
 
-def make_batch(inputs: Any, targets: Any = None, number: int = 0) -> Batch:
-    """`inputs` is one argument, a tuple of positional arguments, or a mapping of keywords."""
+def make_batch(inputs: object, targets: object = None, number: int = 0) -> Batch:
+    """A batch from one argument, a tuple of positional arguments, or a mapping of keywords.
+
+    `number` is the batch's place in the user's data, for errors.
+    """
     batch = _read(inputs, targets, number)
-    if batch.given.objection and not batch.is_whole:
-        raise SubnetlapError(batch.given.objection)
+    if batch.hints.refusal and not batch.is_whole:
+        raise SubnetlapError(batch.hints.refusal)
     return batch
 
 
-def labelled_batch(item: Any, number: int) -> Batch:
-    """Its targets may yet need it to be taken whole, which `assign_roles` settles."""
-    if isinstance(item, Mapping) and item.get("labels") is not None:
-        return _read(item, item["labels"], number)
-    if is_sequence(item) and len(item) == 2 and item[1] is not None:
+def labelled_batch(item: UserValue, number: int) -> Batch:
+    """A batch from `(inputs, targets)` or a mapping with `labels`.
+
+    Its targets may yet need it to be taken whole, which `assign_roles` settles.
+    """
+    item = as_pair(item)
+    if has_items(item, 2) and item[1] is not None:
         return _read(item[0], item[1], number)
     kind = type(item).__name__
     if isinstance(item, Mapping):
@@ -56,169 +68,164 @@ def labelled_batch(item: Any, number: int) -> Batch:
     raise SubnetlapError(f"Batch {number} is a {kind}. {_FORMS}")
 
 
-def unlabelled_batch(item: Any, number: int, arity: int) -> Batch:
+def unlabelled_batch(item: UserValue, number: int, arity: int) -> Batch:
     """The inputs of a batch that may have targets, for a model that needs `arity` arguments."""
     if is_sequence(item):
-        nested = len(item) > 0 and (is_sequence(item[0]) or isinstance(item[0], Mapping))
-        if len(item) == 1 or (len(item) == 2 and (nested or arity != 2)):
+        is_nested = len(item) > 0 and (is_sequence(item[0]) or isinstance(item[0], Mapping))
+        if len(item) == 1 or (len(item) == 2 and (is_nested or arity != 2)):
             item = item[0]
         elif len(item) != arity:
             raise SubnetlapError(f"Batch {number} has {len(item)} items. {_FORMS}")
-    return make_batch(item, None, number)
+    return make_batch(item, number=number)
 
 
-def counting(batch: Batch, mask: Tensor | None) -> Batch:
-    """A graph's batch in which only the targets under its `mask` count, if it has one."""
-    if mask is None:
-        return batch
-    return replace(batch, given=replace(batch.given, counted=np.flatnonzero(mask.to(CPU).numpy())))
-
-
-def with_call(batch: Batch, call: Call) -> Batch:
-    """A whole batch with other arguments."""
-    leaves, tree = tree_flatten(call, is_uncuttable)
-    return replace(batch, leaves=tuple(leaves), tree=tree, batched=(False,) * len(leaves))
-
-
-def with_marks(batch: Batch, marked: frozenset[int]) -> Batch:
-    """As if these leaves had come from `shared`."""
-    given = replace(batch.given, marked=marked)
-    return _sized(batch.leaves, batch.tree, batch.targets, batch.origin[0, 0], given)
-
-
-def _read(inputs: Any, targets: Any, number: int) -> Batch:
-    call: Call
-    if isinstance(inputs, Mapping):
-        call = (), {key: _plain(value) for key, value in inputs.items() if key != "labels"}
-    else:
-        call = tuple(map(_plain, inputs if is_sequence(inputs) else [inputs])), {}
-    leaves, tree = tree_flatten(call, is_uncuttable)
-    arrays: dict[int, tuple[str, ...] | None] = {}  # by id, with any names of their columns
-    if any(isinstance(leaf, np.ndarray) or is_table(leaf) for leaf in leaves):
-        require_aligned([each for each in (*leaves, targets) if is_table(each)], number)
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, np.ndarray) or is_table(leaf):
-                leaves[index] = _from_array(leaf, f"an input of batch {number}", targets is None)
-                arrays[id(leaves[index])] = column_names(leaf) if is_table(leaf) else None
-        call = tree_unflatten(leaves, tree)
-    if len(leaves) > 1 and (first := _first(leaves, [*map(is_marked, leaves)])) is not None:
-        arguments, size = call[0], len(first)
-        leaves, tree = tree_flatten(
-            call, lambda a: a is not call and a is not arguments and _is_one_leaf(a, size)
-        )
-    tensors = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    columns = {index: names for index, a in tensors.items() if (names := arrays.get(id(a)))}
-    if is_table(targets) and (names := column_names(targets)):
-        columns[TARGETS] = names
-    counted = None
-    if targets is not None:
-        targets, counted = _targets(targets, number)
-    given = AsGiven(
-        marked=frozenset(index for index, leaf in tensors.items() if is_marked(leaf)),
-        arrays=frozenset(i for i, a in tensors.items() if id(a) in arrays or was_an_array(a)),
-        columns=columns,
-        counted=counted,
-    )
-    return _sized(tuple(leaves), tree, targets, number, given)
-
-
-def _sized(
-    leaves: tuple[Any, ...], tree: TreeSpec, targets: Tensor | None, number: int, given: AsGiven
+def batch_of_leaves(
+    leaves: tuple[object, ...], tree: TreeSpec, targets: Tensor | None, number: int, hints: Hints
 ) -> Batch:
-    marked = [index in given.marked for index in range(len(leaves))]
-    first = _first(leaves, marked)
-    if first is None and not given.marked and not any(map(_needs_no_length, leaves)):
+    """A batch in which every leaf as long as the first tensor is cut, unless it is marked.
+
+    It is whole if no such tensor can be cut.
+    """
+    first = _first_tensor(leaves, hints.marked)
+    has_objects = first is None and any(is_uncuttable(x) or holds_tensors(x) for x in leaves)
+    if first is None and not hints.marked and not has_objects:
         raise SubnetlapError(
             f"The inputs of batch {number} hold no tensor or array with the examples on axis 0. "
             + _FORMS
         )
-    if len(leaves) == 1 and _is_sparse(leaves[0]) and not given.marked:
+    if len(leaves) == 1 and _is_sparse(leaves[0]) and not hints.marked:
         raise SubnetlapError("Sparse inputs cannot be cut into examples; pass x.to_dense().")
     if first is None or _is_sparse(first) or any(map(is_uncuttable, leaves)):
-        targets = None if targets is None else torch.atleast_1d(targets)
-        whole = Batch(leaves, tree, (), targets, origin_of(number, 1), given=given)
-        return whole.as_whole(UNCOUNTED if targets is None else len(targets))
-    size, objection = len(first), ""
-    if given.counted is not None:
-        objection = _MASKED.format(f"The target of batch {number}")
+        unsized = Batch(leaves, tree, (), targets, origin_of(number, 1), hints=hints)
+        return unsized.as_whole_by_targets()
+    size = len(first)
+    batched = tuple(
+        length_of(leaf) == size and index not in hints.marked and not _is_sparse(leaf)
+        for index, leaf in enumerate(leaves)
+    )
+    refusal = ""
     if targets is not None and length_of(targets) != size:
-        objection = (
+        refusal = (
             f"Batch {number} has {size} inputs, but targets of shape {tuple(targets.shape)}; "
             f"both need the examples on axis 0. {_FORMS}"
         )
-    pairs = zip(leaves, marked, strict=True)
-    batched = tuple(length_of(a) == size and not own and not _is_sparse(a) for a, own in pairs)
-    given = replace(given, objection=objection)
-    return Batch(leaves, tree, batched, targets, origin_of(number, size), given=given)
+    elif hints.counted is not None:
+        refusal = _MASKED.format(f"The target of batch {number}")
+    hints = replace(hints, refusal=refusal)
+    return Batch(leaves, tree, batched, targets, origin_of(number, size), hints=hints)
 
 
-def _first(leaves: Sequence[Any], marked: Sequence[bool]) -> Tensor | None:
+def _read(inputs: UserValue, targets: UserValue, number: int) -> Batch:
+    call: Arguments
+    if isinstance(inputs, Mapping):
+        call = (), _with_plain_dicts(without(inputs, "labels"))
+    else:
+        args = inputs if is_sequence(inputs) else [inputs]
+        call = tuple(map(_with_plain_dicts, args)), {}
+    leaves, tree = tree_flatten(call, is_uncuttable)
+    converted = _convert_arrays(leaves, targets, number)
+    if converted:
+        call = tree_unflatten(leaves, tree)
+    first = _first_tensor(leaves, _marked(leaves)) if len(leaves) > 1 else None
+    if first is not None:
+        leaves, tree = tree_flatten(call, lambda node: _is_one_leaf(node, call, len(first)))
+    tensors = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    arrays = frozenset(i for i, x in tensors.items() if id(x) in converted or was_an_array(x))
+    columns = {index: converted.get(id(x), ()) for index, x in tensors.items()}
+    columns[TARGETS] = column_names(targets)
+    columns = {index: names for index, names in columns.items() if names}
+    counted = None
+    if targets is not None:
+        targets, counted = _read_targets(targets, number)
+    hints = Hints(_marked(leaves), arrays, columns, counted)
+    return batch_of_leaves(tuple(leaves), tree, targets, number, hints)
+
+
+def _convert_arrays(
+    leaves: list[object], targets: object, number: int
+) -> dict[int, tuple[str, ...]]:
+    """Put tensors in place of arrays and tables. Returns their ids, with any names of columns."""
+    require_aligned([*leaves, targets], number)
+    converted = {}
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, np.ndarray) or is_table(leaf):
+            what = f"an input of batch {number}"
+            leaves[index] = _from_array(leaf, what, allow_missing=targets is None)
+            converted[id(leaves[index])] = column_names(leaf)
+    return converted
+
+
+def _marked(leaves: Sequence[object]) -> frozenset[int]:
+    return frozenset(index for index, leaf in enumerate(leaves) if is_marked(leaf))
+
+
+def _first_tensor(leaves: Sequence[object], marked: Collection[int]) -> Tensor | None:
     """The first tensor that is not shared, whose length is the number of examples."""
-    pairs = zip(leaves, marked, strict=True)
-    return next((a for a, own in pairs if isinstance(a, Tensor) and a.ndim and not own), None)
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor) and leaf.ndim and index not in marked:
+            return leaf
+    return None
 
 
-def _needs_no_length(leaf: Any) -> bool:
-    return is_uncuttable(leaf) or holds_tensors(leaf)
-
-
-def _is_sparse(leaf: Any) -> bool:
+def _is_sparse(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf.layout != torch.strided
 
 
-def is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) and not isinstance(value, PackedSequence)
-
-
-def _plain(value: Any) -> Any:
+def _with_plain_dicts(value: object) -> UserValue:
     """Tokenisers return mapping classes that pytree does not open."""
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _with_plain_dicts(item) for key, item in value.items()}
     return value
 
 
-def _is_one_leaf(node: Any, examples: int) -> bool:
-    """A list of Python values, or one with a tensor for each example, and not of whole inputs."""
-    if type(node) not in (list, tuple):
+def _is_one_leaf(node: UserValue, call: Arguments, examples: int) -> bool:
+    """A list of Python values is one, as is a list with a tensor for each example."""
+    if node is call or node is call[0]:
+        return False
+    if type(node) not in PLAIN_SEQUENCES:
         return is_uncuttable(node)
     items = tree_flatten(node, is_uncuttable)[0]
     if any(is_marked(item) or is_uncuttable(item) for item in items):
         return False
-    tensors = [item for item in items if isinstance(item, Tensor)]
-    return not tensors or (len(node) == examples and any(length_of(a) != examples for a in tensors))
+    lengths = {length_of(item) for item in items if isinstance(item, Tensor)}
+    return not lengths or (len(node) == examples and lengths != {examples})
 
 
-def _from_array(array: Any, what: str, allow_missing: bool) -> Any:
+def _from_array(array: UserValue, what: str, *, allow_missing: bool) -> Tensor | np.ndarray:
+    """A tensor, unless the array holds something else than numbers."""
     if is_table(array):
-        array = table_values(array, what, allow_missing)
+        array = table_values(array, what, allow_missing=allow_missing)
     if np.ma.is_masked(array):
         raise SubnetlapError(_MASKED.format(what.capitalize()))
-    if array.dtype == object and all(isinstance(each, Real | np.bool_) for each in array.flat):
+    if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
         array = np.array(array.tolist())  # as `frame.values` is for floats beside booleans
     if array.dtype.kind not in "biufc":
         return array
     return torch.from_numpy(np.require(array, requirements=["C", "W", "E"]))
 
 
-def _targets(targets: Any, number: int) -> tuple[Tensor, np.ndarray | None]:
-    """And the rows that a mask leaves, if it hides whole ones."""
-    what, counted = f"the target of batch {number}", None
-    targets = targets.data if isinstance(targets, PackedSequence) else targets
-    if not isinstance(targets, Tensor):
-        if hasattr(targets, "__array__") and not is_table(targets):  # such as pandas' own arrays
-            targets = np.asanyarray(targets)
-        listed = targets if isinstance(targets, tuple | list) else [targets]
-        if not any(isinstance(item, Mapping) or getattr(item, "ndim", 0) for item in listed):
-            masked = any(item is np.ma.masked for item in listed)
-            targets = np.ma.masked if masked else np.asarray(targets)
-        if isinstance(targets, np.ma.MaskedArray) and np.ma.is_masked(targets) and targets.ndim:
-            hidden = np.ma.getmaskarray(targets).reshape(len(targets), -1)
-            if (hidden == hidden[:, :1]).all():
-                targets, counted = targets.filled(0), np.flatnonzero(~hidden[:, 0])
-        if isinstance(targets, np.ndarray) or is_table(targets):
-            targets = _from_array(targets, what, allow_missing=False)
+def _read_targets(targets: UserValue, number: int) -> tuple[Tensor, list[int] | None]:
+    """The targets as a tensor, and the rows that count if a masked array hides whole rows."""
+    if isinstance(targets, PackedSequence):
+        targets = targets.data
+    if isinstance(targets, Tensor):
+        return targets.detach(), None
+    if hasattr(targets, "__array__") and not is_table(targets):  # such as pandas' own arrays
+        targets = np.asanyarray(targets)
+    items = targets if isinstance(targets, tuple | list) else [targets]
+    if not any(isinstance(item, Mapping) or axes_of(item) for item in items):
+        is_masked = any(item is np.ma.masked for item in items)
+        targets = np.ma.masked if is_masked else np.asarray(targets)
+    counted = None
+    if isinstance(targets, np.ma.MaskedArray) and np.ma.is_masked(targets) and targets.ndim:
+        hidden = np.ma.getmaskarray(targets).reshape(len(targets), -1)
+        if (hidden == hidden[:, :1]).all():
+            targets = targets.filled(0)
+            counted = np.flatnonzero(~hidden[:, 0]).tolist()
+    if isinstance(targets, np.ndarray) or is_table(targets):
+        targets = _from_array(targets, f"the target of batch {number}", allow_missing=False)
     if not isinstance(targets, Tensor):
         raise SubnetlapError(
             f"The targets of batch {number} are not one array of numbers. {_FORMS}"
         )
-    return targets.detach(), counted
+    return targets, counted

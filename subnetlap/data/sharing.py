@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..errors import SubnetlapError
 
-_MARK = "_subnetlap_shared"
+_MARK = "_subnetlap_shared"  # an attribute, which says whether the tensor was a NumPy array
 
 
 def shared(tensor: Tensor | np.ndarray) -> Tensor:
@@ -27,20 +27,22 @@ def shared(tensor: Tensor | np.ndarray) -> Tensor:
     """
     if type(tensor) is np.ndarray and tensor.dtype.kind in "biufc":
         alias = torch.from_numpy(np.require(tensor, requirements=["C", "W", "E"]))
-        setattr(alias, _MARK, "array")
+        setattr(alias, _MARK, True)
         return alias
     if not isinstance(tensor, Tensor):
         raise SubnetlapError(
             f"shared takes a tensor or a NumPy array of numbers; got {type(tensor).__name__}."
         )
     alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
-    setattr(alias, _MARK, getattr(tensor, _MARK, "tensor"))
+    setattr(alias, _MARK, was_an_array(tensor))
     return alias
 
 
 def is_marked(value: object) -> bool:
+    """Whether it came from `shared`."""
     return isinstance(value, Tensor) and hasattr(value, _MARK)
 
 
-def was_an_array(value: object) -> bool:
-    return isinstance(value, Tensor) and getattr(value, _MARK, None) == "array"
+def was_an_array(tensor: Tensor) -> bool:
+    """Whether `shared` made it of a NumPy array."""
+    return getattr(tensor, _MARK, False)

@@ -1,10 +1,10 @@
 """Reading a user's data as groups of examples whose size does not depend on the loader's."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import chain, starmap
-from typing import Any
+from itertools import chain, islice, starmap
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,282 +14,287 @@ from tqdm.auto import tqdm
 from ..errors import SubnetlapError, warn
 from ..support.lock import released
 from ..support.modes import read_as_the_user
-from .batches import Adapter, Batch, check_finite, join
+from .batches import Adapter, Batch, check_finite
 from .datasets import in_batches
-from .forms import ModelAnswers, is_array, is_one_batch, one_input
-from .graphs import Split, has_split, holds_tensors, is_graph, labels_in, labels_of, mask_of
+from .forms import ModelAnswers, Parser, are_two_batches, is_one_batch, is_readable, refuse_doubt
+from .graphs import Split, has_split, holds_tensors, is_graph, labels_in, labels_of, rows_in
+from .grouping import regrouped, truncated
 from .labelling import Labelling
-from .reading import counting, make_batch, unlabelled_batch
+from .reading import make_batch, unlabelled_batch
+from .values import PLAIN_SEQUENCES, UserValue, axes_of, has_items, is_array, is_sequence
 
-_GROUP_EXAMPLES = 1024
-_GROUP_SHARE_OF_MEMORY = 128
 _PROGRESS_DELAY_SECONDS = 2
 # SHIM: until every caller names its split, which is then required.
 _SPLITS = {"Tune": Split.VALIDATION, "Calibrate": Split.VALIDATION, "Evaluate": Split.TEST}
 
+_Items = Iterator[tuple[int, UserValue]]  # the user's batches, numbered and adapted
 
-@dataclass(frozen=True, eq=False)
-class Stream:
-    """The user's data with all that is needed to read it as groups of examples."""
 
-    data: Any
-    memory_limit: int
-    progress: bool | None
-    adapter: Adapter
-    stop_after: int | None
-    arity: int  # how many positional inputs a batch is expected to hold
-    most_arguments: float  # and how many the model can take
-    adapter_keeps_all: bool  # a user's own adapter may drop or add examples
-    model: ModelAnswers
-    chunk_limit: int  # on a GPU it may be above `memory_limit`, and no chunk is above its group
+class GroupSource(Protocol):
+    """Gives groups: batches of like examples, each small enough to hold many at once.
+
+    `caption` heads the progress bar. Data without examples is refused unless `allow_empty`.
+    """
+
+    def labelled(
+        self, caption: str, allow_empty: bool = False, *, split: Split | None = None
+    ) -> Iterator[Batch]:
+        """Groups with targets, detached and checked for NaN. Of a graph, those in `split`."""
+
+    def inputs(
+        self, caption: str, keep_graph: bool = False, allow_empty: bool = False
+    ) -> Iterator[Batch]:
+        """Groups without targets, which are detached unless `keep_graph`."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Stream(GroupSource):
+    """The user's data, with all that is needed to read it as groups of examples."""
+
+    data: UserValue
+    parser: Parser
+    adapter: Adapter  # the user's if there is one, and then what the model needs
     labelling: Labelling
-    begun: list[Iterator[tuple[int, Any]]] = field(default_factory=list)  # for the next reading
-    lost_splits: list[bool] = field(default_factory=list)  # whether an adapter dropped masks
+    memory_limit: int
+    chunk_limit: int  # on a GPU it may be above `memory_limit`, and no chunk is above its group
+    progress: bool | None
+    stop_after: int | None  # so many of a sampler's items, as it may repeat some after them
+    begun: list[_Items] = field(default_factory=list)  # a reading that the next one goes on with
+    lost_split: bool = False  # whether the adapter was seen to drop a graph's masks
 
     def __post_init__(self) -> None:
-        data = self.data
-        readable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
-        if not readable and not holds_tensors(data):
+        if not is_readable(self.data) and not holds_tensors(self.data):
             raise SubnetlapError(
                 f"The data must be an iterable of batches, such as a DataLoader or [(x, y)]; "
-                f"got {type(data).__name__}."
+                f"got {type(self.data).__name__}."
             )
 
     @property
+    def model(self) -> ModelAnswers:
+        """What the model can be asked about a batch of this data."""
+        return self.parser.model
+
+    @property
     def one_shot(self) -> bool:
+        """Whether the data can be read only once."""
         return isinstance(self.data, Iterator)
 
+    @property
+    def arity(self) -> int:  # SHIM
+        return self.parser.arity
+
+    @property
+    def adapter_keeps_all(self) -> bool:  # SHIM
+        return not self.parser.has_adapter
+
+    def items(self, may_be_a_pair: bool) -> _Items:  # SHIM
+        return self._items(may_be_a_pair=may_be_a_pair)
+
     def labelled(
-        self, task: str, allow_empty: bool = False, *, split: Split | None = None
+        self, caption: str, allow_empty: bool = False, *, split: Split | None = None
     ) -> Iterator[Batch]:
-        """Groups with targets, detached and checked for NaN."""
-        mask = (split or _SPLITS.get(task, Split.TRAINING)).value
-        batches = (self._labelled(item, n, mask) for n, item in self.items())
-        for group in self._groups(batches, task, allow_empty):
+        split = split or _SPLITS.get(caption, Split.TRAINING)
+        items = self._items(may_be_a_pair=True)
+        batches = (self._labelled(item, number, split) for number, item in items)
+        for group in self._groups(batches, caption, allow_empty):
             check_finite(group)
             yield group
 
     def inputs(
-        self, task: str, keep_graph: bool = False, allow_empty: bool = False
+        self, caption: str, keep_graph: bool = False, allow_empty: bool = False
     ) -> Iterator[Batch]:
-        """Groups without targets, from one input or from an iterable of batches."""
-        single = one_input(self.data, self.arity, self.most_arguments, self.model)
+        single = self.parser.one_input(self.data, lambda doubt, choice: warn(f"{doubt} {choice}"))
         if single is not None:
             batches = iter([make_batch(single)])
         else:
-            items = self.items(may_be_a_pair=False)
-            batches = (unlabelled_batch(item, n, self.arity) for n, item in items)
+            items = self._items(may_be_a_pair=False)
+            batches = (unlabelled_batch(item, number, self.parser.arity) for number, item in items)
         batches = map(self._checked_inputs, batches)
         if not keep_graph:
             batches = (batch.map(Tensor.detach) for batch in batches)
-        return self._groups(batches, task, allow_empty)
+        return self._groups(batches, caption, allow_empty)
+
+    def has_targets(self) -> bool | None:
+        """Whether the data has targets, by its first batch; None if it has no batch.
+
+        Read it with `labelled` if so, and else with `without_targets`. Both go on from that batch.
+        """
+        if self.parser.is_bare_input(self.data):
+            return False
+        if isinstance(self.data, Mapping) and not self.parser.has_adapter:
+            return self.parser.has_targets(self.data)
+        may_be_a_pair = not self.parser.has_adapter and not are_two_batches(self.data)
+        items = self._items(may_be_a_pair=may_be_a_pair)
+        seen = list(islice(items, 1))
+        self.begun.append(chain(seen, items))
+        return self.parser.has_targets(seen[0][1]) if seen else None
 
     def without_targets(self) -> Iterator[Batch]:
-        """As `inputs`, to be fitted on: a graph's `train_mask` and a known noise count."""
-
-        def read(number: int, item: Any) -> Batch:
-            batch = self._checked_inputs(self.labelling.without_targets(item, number, self.arity))
-            if is_graph(item):
-                mask = mask_of(item, "train_mask", {(len(batch),)}, number)
-                batch = batch if mask is None else batch[mask.nonzero().flatten().tolist()]
-            self.labelling.accept(batch, number)
-            return batch.map(Tensor.detach)
-
+        """Groups of inputs to be fitted on, with a graph's training rows and any known noise."""
         single = None
         if not self.labelling.is_one_batch(self.data):
-            single = one_input(self.data, self.arity, self.most_arguments, self.model)
+            single = self.parser.one_input(self.data, refuse_doubt)
         if single is None or (isinstance(single, Mapping) and self.begun):  # through an adapter
-            items = self.items(may_be_a_pair=False)
+            items = self._items(may_be_a_pair=False)
+        elif isinstance(single, Mapping):
+            items = enumerate([single])
         else:
-            items = enumerate([single if isinstance(single, Mapping) else (single,)])
-        return self._groups(starmap(read, items), "Fit", allow_empty=True)
+            items = enumerate([(single,)])
+        return self._groups(starmap(self._unlabelled, items), "Fit", allow_empty=True)
 
     def peek(self) -> Batch | None:
         """The first batch's inputs, unless a look at the data would use it up."""
-        for number, item in () if self.one_shot else self.items():
-            if len(batch := unlabelled_batch(item, number, self.arity)):
+        if self.one_shot:
+            return None
+        for number, item in self._items(may_be_a_pair=True):
+            batch = unlabelled_batch(item, number, self.parser.arity)
+            if len(batch):
                 return self.model.assign_roles(batch)
         return None
 
     def look_ahead(self) -> Batch | None:
         """The first labelled batch with examples. The next reading goes on from this one."""
-        items, seen = self.items(), []
-        first = None
+        items = self._items(may_be_a_pair=True)
+        seen: list[tuple[int, object]] = []
+        self.begun.append(chain(seen, items))
         for number, item in items:
             seen.append((number, item))
-            if len(batch := self._labelled(item, number)):
-                first = batch
-                break
-        self.begun.append(chain(seen, items))
-        return first
+            batch = self._labelled(item, number, Split.TRAINING)
+            if len(batch):
+                return batch
+        return None
 
     def expected_examples(self) -> int | None:
         """The number of examples, where it is known without reading any."""
-        data = self.data
-        if is_array(data) and data.ndim:
-            return len(data)
+        if is_array(self.data) and self.data.ndim:
+            return len(self.data)
+        if self.stop_after is not None:
+            return self.stop_after
         data = self._batches(may_be_a_pair=True)
-        plain = isinstance(data, DataLoader) and data.batch_size is not None and not data.drop_last
-        if plain and isinstance(data.sampler, Sized) and self.stop_after is None:
-            return len(data.sampler)
-        if isinstance(data, tuple | list) and self.stop_after is None and self.adapter_keeps_all:
+        if isinstance(data, DataLoader) and data.batch_size is not None and not data.drop_last:
+            return len(data.sampler) if isinstance(data.sampler, Sized) else None
+        if isinstance(data, tuple | list) and not self.parser.has_adapter:
             return sum(map(_listed_examples, data)) or None
-        return self.stop_after
+        return None
 
-    def items(self, may_be_a_pair: bool = True) -> Iterator[tuple[int, Any]]:
+    @property
+    def _runs_users_code(self) -> bool:
+        data = self.data
+        is_plain = type(data) in PLAIN_SEQUENCES or is_array(data) or isinstance(data, Mapping)
+        return self.parser.has_adapter or not is_plain
+
+    def _batches(self, *, may_be_a_pair: bool) -> UserValue:
         """Where targets are expected, two arrays are one batch `(x, y)`, and not two."""
-        return self.begun.pop() if self.begun else self._fresh_items(self._batches(may_be_a_pair))
+        if self.parser.has_adapter or self.labelling.are_two_batches(self.data):
+            may_be_a_pair = False
+        is_one = is_one_batch(self.data, may_be_a_pair=may_be_a_pair)
+        if is_one or (may_be_a_pair and self.labelling.is_one_batch(self.data)):
+            return [self.data]
+        return self.data
 
-    def _adapted(self, item: Any) -> Any:
+    def _items(self, *, may_be_a_pair: bool) -> _Items:
+        if self.begun:
+            return self.begun.pop()
+        data = self._batches(may_be_a_pair=may_be_a_pair)
+        if self._runs_users_code:
+            return enumerate(read_as_the_user(lambda: self._open(data), self._adapted))
+        return enumerate(map(self._adapted, self._open(data)))
+
+    def _open(self, data: object) -> Iterator[object]:
+        batches = in_batches(data, self._adapted, self.parser)
+        # A DataLoader draws a seed for its workers even when it has none.
+        draws_in_vain = isinstance(batches, DataLoader) and batches.num_workers == 0
+        with torch.random.fork_rng(devices=[], enabled=draws_in_vain):
+            return iter(batches)
+
+    def _adapted(self, item: object) -> object:
         adapted = self.adapter(item)
-        is_split = is_graph(item) and isinstance(adapted, tuple | list) and has_split(item)
-        if is_split and any(each is labels_in(item) for each in adapted[1:]):
-            self.lost_splits[:] = [True]
-        return self.labelling.adapt(adapted, self.arity)
+        if is_graph(item) and is_sequence(adapted) and has_split(item):
+            self.lost_split |= any(part is labels_in(item) for part in adapted[1:])
+        return self.labelling.adapt(adapted, self.parser.arity)
 
-    def _batches(self, may_be_a_pair: bool) -> Any:
-        may_be_a_pair &= self.adapter_keeps_all and not self.labelling.are_two_batches(self.data)
-        is_one = is_one_batch(self.data, may_be_a_pair)
-        is_one |= may_be_a_pair and self.labelling.is_one_batch(self.data)
-        return [self.data] if is_one else self.data
-
-    def _labelled(self, item: Any, number: int, mask: str = "train_mask") -> Batch:
-        counted = None
-        if self.lost_splits and not number:
+    def _labelled(self, item: object, number: int, split: Split) -> Batch:
+        if self.lost_split and not number:
             warn(
                 "The adapter gives all of a graph's labels, so all count, whatever its masks say. "
                 "Let it return a graph, or (inputs, y.masked_fill(~mask, -100)) for class labels."
             )
+        counted = None
         if is_graph(item):
-            labels, counted = labels_of(item, mask, number)
+            labels, counted = labels_of(item, split, number)
             item = item, labels
-        batch = counting(self.labelling.labelled(item, number), counted)
+        batch = self.labelling.labelled(item, number)
+        if counted is not None:
+            batch = batch.with_hints(counted=counted)
         batch = self.model.assign_roles(batch.map(Tensor.detach))
         if len(batch):
             self.model.note_axes(batch)
         self.labelling.accept(batch, number)
         return batch
 
+    def _unlabelled(self, number: int, item: object) -> Batch:
+        batch = self.labelling.without_targets(item, number, self.parser.arity)
+        batch = self._checked_inputs(batch)
+        if is_graph(item):
+            rows = rows_in(item, Split.TRAINING, {(len(batch),)}, number)
+            batch = batch if rows is None else batch[rows]
+        self.labelling.accept(batch, number)
+        return batch.map(Tensor.detach)
+
     def _checked_inputs(self, batch: Batch) -> Batch:
         batch = self.model.assign_roles(batch)
         self.model.require_batch_axis(batch)
         return batch
 
-    @property
-    def _runs_users_code(self) -> bool:
-        listed = type(self.data) in (tuple, list) and self.adapter_keeps_all
-        given = is_array(self.data) or isinstance(self.data, Mapping)
-        return not listed and not (given and self.adapter_keeps_all)
-
-    def _fresh_items(self, data: Any) -> Iterator[tuple[int, Any]]:
-        if not self._runs_users_code:
-            return enumerate(map(self._adapted, self._open(data)))
-        return enumerate(read_as_the_user(lambda: self._open(data), self._adapted))
-
-    def _open(self, data: Any) -> Iterator[Any]:
-        data = in_batches(data, self._adapted, self.arity, self.model, self.adapter_keeps_all)
-        # A DataLoader draws a seed for its workers even when it has none.
-        idle_draw = isinstance(data, DataLoader) and data.num_workers == 0
-        with torch.random.fork_rng(devices=[], enabled=idle_draw):
-            return iter(data)
-
-    def _groups(self, batches: Iterator[Batch], task: str, allow_empty: bool) -> Iterator[Batch]:
-        seen = 0
-        with progress_bar(task, self.expected_examples(), self.progress) as bar:
-            groups = regroup(self._truncated(batches), self.chunk_limit)
+    def _groups(self, batches: Iterator[Batch], caption: str, allow_empty: bool) -> Iterator[Batch]:
+        if self.stop_after is not None:
+            batches = truncated(batches, self.data, self.stop_after)
+        groups = regrouped(filter(len, batches), self.chunk_limit)
+        is_empty = True
+        with progress_bar(caption, self.expected_examples(), self.progress) as bar:
             while True:
                 # Handing the model back costs too much to do for each small batch.
                 with released() if self._runs_users_code else nullcontext():
-                    if (group := next(groups, None)) is None:
-                        break
+                    group = next(groups, None)
+                if group is None:
+                    break
                 yield group
-                seen += len(group)
+                is_empty = False
                 bar.update(len(group))
-        if not seen and not allow_empty:
+        if is_empty and not allow_empty:
             raise empty_data_error()
-
-    def _truncated(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        left = self.stop_after
-        for batch in batches:
-            if left is not None and len(batch):
-                items = self._items_in(batch) if batch.is_whole else len(batch)
-                if 0 < left < items != len(batch):
-                    raise SubnetlapError(
-                        "The DistributedSampler repeats an item to fill the last batch, whose rows "
-                        "cannot be told from the others'; give it drop_last=True."
-                    )
-                batch, left = batch if left >= items else batch[:left], max(0, left - items)
-            if len(batch):
-                yield batch
-
-    def _items_in(self, batch: Batch) -> int:
-        """How many of a sampler's items a whole batch holds. A graph may have many examples."""
-        batcher = self.data.batch_sampler
-        if batcher is None:
-            return 1
-        before = int(batch.origin[0, 0]) * batcher.batch_size
-        return min(batcher.batch_size, len(batcher.sampler) - before)
 
 
 def progress_bar(
-    task: str, examples: int | None, progress: bool | None, unit: str = " examples"
-) -> "tqdm[Any]":
+    caption: str, examples: int | None, progress: bool | None, unit: str = " examples"
+) -> "tqdm[UserValue]":
+    """A bar that is shown if `progress` is true, and for None once the work has taken a while."""
     delay = 0 if progress else _PROGRESS_DELAY_SECONDS
     hidden = progress is not None and not progress
     return tqdm(
-        desc=task,
-        total=examples,
-        unit=unit,
-        disable=hidden,
-        delay=delay,
-        leave=bool(progress),
+        desc=caption, total=examples, unit=unit, disable=hidden, delay=delay, leave=bool(progress)
     )
 
 
 def nonempty(batch: Batch) -> Batch:
+    """The batch, which is refused if it has no examples."""
     if not len(batch):
         raise empty_data_error()
     return batch
 
 
 def empty_data_error() -> SubnetlapError:
+    """The error for data that gave no examples."""
     return SubnetlapError(
         "The data is empty: it gave no batches with examples. "
         "An iterator that was read before has nothing left; pass a DataLoader or a list."
     )
 
 
-def regroup(batches: Iterable[Batch], memory_limit: int) -> Iterator[Batch]:
-    """Join small batches and cut large ones, keeping the order of the examples."""
-    held: list[Batch] = []
-    count = 0
-    for batch in batches:
-        if held and not held[0].can_join(batch):
-            yield join(held)
-            held, count = [], 0
-        if batch.is_whole:  # one copy serves all its groups
-            batch, step = batch.clone(), _GROUP_EXAMPLES
-            yield from (batch[start : start + step] for start in range(0, len(batch), step))
-            continue
-        affordable = memory_limit // _GROUP_SHARE_OF_MEMORY // batch.example_bytes
-        size = min(_GROUP_EXAMPLES, max(2, affordable))  # the guards need two examples
-        start = 0
-        while count + len(batch) - start >= size:
-            stop = start + size - count
-            yield join([*held, batch[start:stop]])
-            held, count, start = [], 0, stop
-        if start < len(batch):
-            # A loader may refill the same buffer for its next batch.
-            held.append(batch[start:].clone())
-            count += len(batch) - start
-    if held:
-        yield join(held)
-
-
-def _listed_examples(item: Any) -> int:
-    """Of a batch whose inputs and targets are plainly one array each; else 0."""
-    pair = item if isinstance(item, tuple | list) and len(item) == 2 else ()
+def _listed_examples(item: UserValue) -> int:
+    """The examples in a batch whose inputs and targets are plainly one array each; else 0."""
+    arrays = item if has_items(item, 2) else ()
     if isinstance(item, Mapping):
-        pair = [item.get("labels")]
-    lengths = {len(a) if is_array(a) and a.ndim else 0 for a in pair}
+        arrays = [item.get("labels")]
+    lengths = {len(array) if is_array(array) and axes_of(array) else 0 for array in arrays}
     return lengths.pop() if len(lengths) == 1 else 0

@@ -1,13 +1,13 @@
-"""Running the model on a reading of a batch that may be wrong."""
+"""Running the model on a batch that may have been cut wrongly."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from ..data.values import UserValue
 from .sandbox import Sandbox
 
 # Each takes (input, dim, index), and PyG's layers are made of them.
@@ -24,39 +24,38 @@ class Attempt:
     largest: int = 0  # bytes of any one result
     epsilon: float = 0.0  # of the coarsest precision on the way
 
-    def _measure(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        result = func(*args, **kwargs)
-        for each in result if isinstance(result, tuple) else (result,):
-            if isinstance(each, Tensor) and each.is_floating_point():
-                self.largest = max(self.largest, each.numel() * each.element_size())
-                self.epsilon = max(self.epsilon, torch.finfo(each.dtype).eps)
-        return result
-
-    def _measure_safely(
-        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        _require_indices_in_range(getattr(func, "__name__", ""), args, kwargs)
-        return self._measure(func, args, kwargs)
-
 
 def attempt(sandbox: Sandbox, batch: Batch) -> Attempt:
-    result = Attempt()
-    handler = result._measure if batch.is_whole else result._measure_safely
+    """Run the model on the batch, and return any error in place of raising it."""
+    record = Attempt()
+
+    def measure(
+        func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        if not batch.is_whole:
+            _require_indices_in_range(getattr(func, "__name__", ""), args, kwargs)
+        result = func(*args, **kwargs)
+        for value in result if isinstance(result, tuple) else (result,):
+            if isinstance(value, Tensor) and value.is_floating_point():
+                record.largest = max(record.largest, value.numel() * value.element_size())
+                record.epsilon = max(record.epsilon, torch.finfo(value.dtype).eps)
+        return result
+
     try:
-        result.outputs = sandbox.run(batch.map(Tensor.detach).to(sandbox.device), handler).detach()
-    except Exception as error:  # a wrong reading fails in any way; a real error comes again later
-        result.error = error
-    return result
+        record.outputs = sandbox.run(batch.map(Tensor.detach).to(sandbox.device), measure).detach()
+    except Exception as error:  # a wrong cut fails in any way; a real error comes again later
+        record.error = error
+    return record
 
 
-def _require_indices_in_range(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _require_indices_in_range(
+    name: str, args: tuple[UserValue, ...], kwargs: dict[str, UserValue]
+) -> None:
     """A graph's edges point beyond a part of its nodes. On a GPU, that would end the process."""
-    indexed: list[tuple[Any, Any]] = []
+    indexed: list[tuple[object, UserValue]] = []  # an axis and its index
     if name == "sparse_coo_tensor":  # which by default checks nothing, even on a CPU
-        checked: dict[str, Any] = kwargs | {"check_invariants": True}
-        torch.sparse_coo_tensor(*args, **checked)
+        kwargs = kwargs | {"check_invariants": True}
+        torch.sparse_coo_tensor(*args, **kwargs)
     elif name.rstrip("_") in _INDEXED and args:
         named = dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs
         indexed = [(named.get("dim"), named.get("index"))]
@@ -70,5 +69,5 @@ def _require_indices_in_range(name: str, args: tuple[Any, ...], kwargs: dict[str
             raise IndexError(f"{name} has an index beyond the {args[0].shape[axis]} entries")
 
 
-def _is_index(value: Any) -> bool:
+def _is_index(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.long, torch.int)

@@ -1,8 +1,6 @@
-"""The graphs or sequences of one whole batch must not depend on each other."""
+"""A guard that a whole batch's members, its graphs or sequences, do not depend on each other."""
 
 from copy import copy
-from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..data.batches import Batch
 from ..data.graphs import attribute, is_graph
+from ..data.values import UserValue
 from ..errors import UnsupportedModelError
 from ..support.devices import CPU
 from .attempts import attempt
@@ -20,36 +19,42 @@ _NODE_FEATURES = ("x", "z", "pos")
 
 
 def with_one_member_changed(batch: Batch, graph_numbers: Tensor | None) -> Batch | None:
-    """With other values in one of its graphs or sequences. None unless it is known to have several.
+    """The batch with other values in one member. None unless it is known to have several.
 
     `graph_numbers` says for each node which graph it is in, where the batch no longer does.
     """
     for index, leaf in enumerate(batch.leaves):
         if isinstance(leaf, Tensor) and graph_numbers is None:
             graph_numbers = _graph_numbers(batch, leaf)
-        if (changed := _changed_input(leaf, graph_numbers)) is not None:
-            leaves = (*batch.leaves[:index], changed, *batch.leaves[index + 1 :])
-            return replace(batch, leaves=leaves)
+        changed = _changed_input(leaf, graph_numbers)
+        if changed is not None:
+            return batch.with_leaves({index: changed})
     return None
 
 
 def refuse_mixed_members(sandbox: Sandbox, batch: Batch, changed: Batch) -> None:
-    """Some row of the output belongs to another member, and must stay as it was."""
-    before, after = attempt(sandbox, batch), attempt(sandbox, changed).outputs
+    """Refuse the model if every row of its output differs for the `changed` batch.
+
+    Some row belongs to another member, and must stay as it was.
+    """
+    before = attempt(sandbox, batch)
+    after = attempt(sandbox, changed).outputs
     if before.outputs is None or after is None or after.shape != before.outputs.shape:
         return
-    first, second = (
-        each.to(CPU).double().nan_to_num(0, 0, 0).reshape(len(each), -1)
-        for each in (before.outputs, after)
-    )
-    size = float((first * (first > -1e4)).abs().max())
-    bound = rounding_bounds(max(before.epsilon, torch.finfo(after.dtype).eps))[0]
-    if len(first) > 1 and bool(((first - second).abs().amax(dim=1) > 4 * bound * size).all()):
+    old = _as_matrix(before.outputs)
+    changes = (_as_matrix(after) - old).abs().amax(dim=1)
+    size = float((old * (old > -1e4)).abs().max())  # without masked logits
+    bound, _ = rounding_bounds(max(before.epsilon, torch.finfo(after.dtype).eps))
+    if len(old) > 1 and bool((changes > 4 * bound * size).all()):
         raise UnsupportedModelError(
             "The model mixes examples: every row of its output changes with one of the batch's "
             "graphs or sequences. Look for BatchNorm without running statistics, a norm or a mean "
             "that is not given `batch`, or pad_packed_sequence without batch_first=True."
         )
+
+
+def _as_matrix(outputs: Tensor) -> Tensor:
+    return outputs.to(CPU).double().nan_to_num(0, 0, 0).reshape(len(outputs), -1)
 
 
 def _graph_numbers(batch: Batch, nodes: Tensor) -> Tensor | None:
@@ -63,7 +68,7 @@ def _graph_numbers(batch: Batch, nodes: Tensor) -> Tensor | None:
     return None
 
 
-def _changed_input(value: Any, graph_numbers: Tensor | None) -> Any:
+def _changed_input(value: UserValue, graph_numbers: Tensor | None) -> object:
     if isinstance(value, PackedSequence):
         sizes = value.batch_sizes
         longest = (sizes.cumsum(0) - sizes).to(value.data.device)
@@ -72,8 +77,9 @@ def _changed_input(value: Any, graph_numbers: Tensor | None) -> Any:
         for name in _NODE_FEATURES:
             changed = _changed_input(attribute(value, name), attribute(value, "batch"))
             if changed is not None:
-                setattr(value := copy(value), name, changed)
-                return value
+                graph = copy(value)
+                setattr(graph, name, changed)
+                return graph
         return None
     if not isinstance(value, Tensor) or graph_numbers is None or value is graph_numbers:
         return None

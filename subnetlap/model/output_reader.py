@@ -6,17 +6,18 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from torch import Tensor, nn
 
+from ..data.values import UserValue, has_items
 from ..errors import SubnetlapError, UnsupportedModelError
 from ..support.torch_internals import tree_flatten
-from .answer_tokens import AnswerTokens
+from .answer_tokens import AnswerTokens, answer_logits, mask_for_answers
 from .heads import HeadForm
 from .results import Key, described, entry, logits_of
 
-_OneOutput: TypeAlias = Key | Callable[[Any], Any]
+_OneOutput: TypeAlias = Key | Callable[[UserValue], UserValue]
 OutputLike: TypeAlias = _OneOutput | AnswerTokens | Sequence[_OneOutput] | Mapping[str, _OneOutput]
 
 _FORMS = (
@@ -31,7 +32,9 @@ _MEAN_AND_VARIANCE = (
 
 @dataclass(frozen=True)
 class OutputReader:
-    source: Any = None  # an `OutputLike`; None takes the tensor, or its usual name
+    """Calls the model, and takes from its result what `output=` and the likelihood ask for."""
+
+    source: OutputLike | None = None  # None takes the tensor, or its usual name
     # These follow from the likelihood.
     form: HeadForm | None = None
     head: int | None = None  # the one that is read, by its place in the form's keys; None for all
@@ -39,6 +42,7 @@ class OutputReader:
 
     @classmethod
     def of(cls, output: "OutputLike | Self | None") -> Self:
+        """The reader for the user's `output=`, which is checked."""
         if isinstance(output, cls):
             return output
         if output is None or isinstance(output, AnswerTokens):
@@ -49,17 +53,16 @@ class OutputReader:
             return cls(tuple(map(_checked, output)))
         return cls(_checked(output))
 
-    def read(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        """Call the model. This is plain tensor code, which can be traced."""
+    def read(self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Tensor:
+        """Call the model, and return the one tensor. This is plain code, which can be traced."""
         if self.form is not None:
             assert self.head is not None
             return self.read_heads(model, args, kwargs)[self.head]
-        found = self.run(model, args, kwargs)
-        result = logits_of(found)
+        result = logits_of(self.run(model, args, kwargs))
         if isinstance(result, Tensor) and result.is_floating_point():
             return result
         giver = "The model returned" if self.source is None else "output= gave"
-        hint = _MEAN_AND_VARIANCE if isinstance(result, tuple | list) and len(result) == 2 else ""
+        hint = _MEAN_AND_VARIANCE if has_items(result, 2) else ""
         raise UnsupportedModelError(
             f"{giver} {described(result)}, not a floating-point tensor or an object with .logits. "
             "Say which tensor to predict with output=: a key, an index, or a function of the "
@@ -67,47 +70,51 @@ class OutputReader:
         )
 
     def read_heads(
-        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> list[Tensor]:
+        """Call the model, and return a tensor for each head."""
         assert self.form is not None
         return self.form.outputs(self.run(model, args, kwargs))
 
     def mask_as_run(self, model: nn.Module, real: Tensor | None) -> Tensor | None:
         """Where the real positions of the user's inputs lie in those that the model gets."""
-        moves = real is not None and isinstance(self.source, AnswerTokens)
-        return self.source._mask_as_run(model, real) if moves else real
+        if real is not None and isinstance(self.source, AnswerTokens):
+            return mask_for_answers(model, real)
+        return real
 
     def views(self) -> list[Self]:
-        """One for each of the likelihood's `_views`."""
+        """A reader for each head; or for pairs, this one and one for single inputs."""
         if self.form is not None:
             return [replace(self, head=head) for head in range(len(self.form.keys))]
         return [self, replace(self, pairs=False)] if self.pairs else []
 
-    def saved(self) -> dict[str, Any] | None:
-        """As JSON. Of a function it holds only enough to recognise it. None for the default."""
+    def saved(self) -> dict[str, UserValue] | None:
+        """The JSON for a file; None for the default. Of a function it holds only a digest."""
         return None if self.source is None else _saved(self.source)
 
     @classmethod
-    def restored(cls, saved: Mapping[str, Any] | None) -> Self | None:
-        """None if that takes a function."""
+    def restored(cls, saved: Mapping[str, UserValue] | None) -> Self | None:
+        """Read what `saved` wrote. None if that had a function, which the user must pass again."""
         try:
             return cls.of(None if saved is None else _restored(saved))
         except _HoldsCode:
             return None
 
-    def run(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What `output=` gives, unchecked."""
+    def run(
+        self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> UserValue:
+        """Call the model, and return what `output=` gives, unchecked."""
         if isinstance(self.source, AnswerTokens):
-            return self.source._run(model, args, kwargs)
+            return answer_logits(self.source, model, args, kwargs)
         result = model(*args, **kwargs)
         return result if self.source is None else _part(result, self.source)
 
 
 class _HoldsCode(Exception):
-    pass
+    """A saved output has a function."""
 
 
-def _checked(output: Any) -> Any:
+def _checked(output: object) -> _OneOutput:
     if isinstance(output, numbers.Integral) and not isinstance(output, bool):
         return int(output)
     if isinstance(output, str) or (callable(output) and not isinstance(output, type)):
@@ -115,15 +122,15 @@ def _checked(output: Any) -> Any:
     raise SubnetlapError(f"{_FORMS}; got {output!r}.")
 
 
-def _part(result: Any, source: Any) -> Any:
+def _part(result: UserValue, source: UserValue) -> UserValue:
     if isinstance(source, dict):
-        return {key: _part(result, each) for key, each in source.items()}
+        return {key: _part(result, part) for key, part in source.items()}
     if isinstance(source, tuple):
-        return tuple(_part(result, each) for each in source)
+        return tuple(_part(result, part) for part in source)
     return source(result) if callable(source) else entry(result, source)
 
 
-def _saved(source: Any) -> dict[str, Any]:
+def _saved(source: UserValue) -> dict[str, UserValue]:
     if isinstance(source, AnswerTokens):
         return {"answer_tokens": list(source.tokens)}
     if isinstance(source, dict):
@@ -136,7 +143,7 @@ def _saved(source: Any) -> dict[str, Any]:
     return {"function": name, "digest": _digest(source)}
 
 
-def _restored(saved: Mapping[str, Any]) -> Any:
+def _restored(saved: Mapping[str, UserValue]) -> UserValue:
     if "function" in saved:
         raise _HoldsCode
     if "answer_tokens" in saved:
@@ -147,16 +154,16 @@ def _restored(saved: Mapping[str, Any]) -> Any:
     return dict(zip(saved["names"], parts, strict=True)) if "names" in saved else parts
 
 
-def _digest(function: Callable[..., Any]) -> str:
+def _digest(function: Callable[..., object]) -> str:
     """Of its bytecode and the values that it uses; empty unless all of those are plain."""
     if not inspect.isfunction(function):
         return ""
-    code, used = function.__code__, inspect.getclosurevars(function)
+    code = function.__code__
+    used = inspect.getclosurevars(function)
     outside = {**used.globals, **used.nonlocals}
     values = code.co_consts, function.__defaults__, function.__kwdefaults__, outside
     leaves = [a.__name__ if inspect.ismodule(a) else a for a in tree_flatten(values)[0]]
-    if not all(
-        isinstance(leaf, int | float | str | slice | EllipsisType | None) for leaf in leaves
-    ):
+    plain = int | float | str | slice | EllipsisType | None
+    if not all(isinstance(leaf, plain) for leaf in leaves):
         return ""
     return hashlib.sha256(code.co_code + repr((leaves, code.co_names)).encode()).hexdigest()[:16]

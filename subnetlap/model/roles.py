@@ -1,31 +1,35 @@
 """What a batch's shapes leave open: whether it can be cut, in which dtype, and what is shared.
 
-The model is asked, once. A batch is taken whole only if the model cannot run on a part of it. One
-that runs on parts, but mixes them, is left for the guards to refuse.
+These are the roles of its inputs. The model is asked, once. A batch is taken whole only if the
+model cannot run on a part of it. One that runs on parts, but mixes them, is left for the guards.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from inspect import Parameter
 
-import torch
 from torch import Tensor
 
-from ..data.batches import UNCOUNTED, AsGiven, Batch, length_of
-from ..data.graphs import as_arguments, attribute, is_graph, seed_rows
-from ..data.reading import with_call
+from ..data.batches import UNCOUNTED, Batch, Hints
+from ..data.forms import ModelAnswers
+from ..data.graphs import as_arguments, attribute, is_uncuttable, lone_graph, seed_rows
+from ..data.values import length_of
 from ..errors import SubnetlapError, UnsupportedModelError
+from ..support.torch_internals import tree_flatten
 from .attempts import attempt
-from .known_inputs import KnownInputs
+from .known_inputs import KnownInputs, input_names
 from .members import refuse_mixed_members, with_one_member_changed
-from .readings import Readings
+from .pairs import singles
 from .sandbox import Call, Sandbox, sandboxed
+from .shared_inputs import SharedInputs
+from .signature import named_parameters, positional_names
 
 _LARGEST_ROW = 2**24  # elements of an input that may be one example without its batch axis
 
 _LazySandbox = Callable[[], Sandbox]
+_Cast = frozenset[int]  # the leaves that are given the model's dtype
 
 
 class OtherRowsError(UnsupportedModelError):
@@ -34,175 +38,211 @@ class OtherRowsError(UnsupportedModelError):
 
 @dataclass(eq=False)
 class InputRoles:
-    """What has been decided so far. It holds no data."""
+    """What has been decided so far about the roles of a model's inputs. It holds no data."""
 
     known: KnownInputs = field(default_factory=KnownInputs)
-    readings: Readings = field(default_factory=Readings)
+    shared: SharedInputs = field(default_factory=SharedInputs)
     cuttable: set[Hashable] = field(default_factory=set)  # trees of arguments
-    casts: dict[Hashable, frozenset[int]] = field(default_factory=dict)  # to the model's dtype
+    casts: dict[Hashable, _Cast] = field(default_factory=dict)  # by `_dtypes`
     axes: dict[Hashable, int] = field(default_factory=dict)  # of a first input that the model took
     members_apart: bool = False  # whether one graph of a batch was seen to leave the others alone
 
 
 @dataclass(frozen=True, eq=False)
-class Examiner:
+class Examiner(ModelAnswers):
     """Settles a batch's roles, and opens a sandbox only if the model must run for that."""
 
     call: Call
     roles: InputRoles
     memory_limit: int
-    parameters: Callable[[], Sequence[Parameter]]  # of the model's forward
-    names: Callable[[Batch], list[str]]  # of a batch's leaves
-    argument_names: tuple[str, ...]  # for `Batch.real`
+    pairs: bool  # whether a batch holds the arguments of two calls
 
     def assign_roles(self, batch: Batch) -> Batch:
-        """Ready to be cut, or else whole and with only the rows that count."""
         if not len(batch):
-            return _unless_objected(batch)
+            return _unless_refused(batch)
+        batch = self.roles.known.applied(batch, self.input_names)
         with ExitStack() as stack:
             sandbox = cache(lambda: stack.enter_context(sandboxed(self.call)))
-            batch = self.roles.known.applied(batch, self.names)
-            batch = replace(batch, argument_names=self.argument_names)
             if not batch.is_whole and not self.roles.known.whole:
                 batch = self._cut_if_possible(batch, sandbox)
-                if not batch.is_whole:
-                    return replace(_unless_objected(batch), given=AsGiven())
-            return replace(self._whole(batch, sandbox), given=AsGiven())
+            if batch.is_whole or self.roles.known.whole:
+                batch = self._whole(batch, sandbox)
+            else:
+                batch = _unless_refused(batch)
+        names = () if self.pairs else positional_names(self._parameters)
+        return replace(batch, hints=Hints(), argument_names=names)
 
     def note_axes(self, batch: Batch) -> None:
         if not batch.is_whole:
             self.roles.axes.setdefault(batch.tree, batch.tensors[0].ndim)
 
     def require_batch_axis(self, batch: Batch) -> None:
-        """Or the model would fail on a part of the input, with shapes that were never passed."""
-        if batch.is_whole:
+        # Or the model would fail on a part of the input, with shapes that were never passed.
+        if batch.is_whole or not len(batch):
             return
-        x, known = batch.tensors[0], self.roles.axes.get(batch.tree)
-        if x.ndim == known or not len(batch):
+        x = batch.tensors[0]
+        known_axes = self.roles.axes.get(batch.tree)
+        if x.ndim == known_axes:
             return
         if self.output_shape(batch) is not None:
             self.note_axes(batch)
             return
         what = f"The model fails on an input of shape {tuple(x.shape)}"
-        if x.numel() <= _LARGEST_ROW and self.output_shape(batch.as_one_example()) is not None:
+        if x.numel() <= _LARGEST_ROW and self.output_shape(_as_one_example(batch)) is not None:
             raise SubnetlapError(
                 f"{what}, which looks like one example without a batch axis; pass x[None], or "
                 "stack several examples."
             )
-        if known is not None:
+        if known_axes is not None:
             raise SubnetlapError(
-                f"{what}, and earlier ones had {known} axes; put the examples on axis 0, each "
+                f"{what}, and earlier ones had {known_axes} axes; put the examples on axis 0, each "
                 "shaped as in the fit."
             )
 
     def output_shape(self, batch: Batch) -> tuple[int, ...] | None:
-        """That of one example's output, or None if the model fails on two of the batch's."""
         with sandboxed(self.call) as sandbox:
             outputs = attempt(sandbox, batch[[0, -1]]).outputs
         return None if outputs is None else tuple(outputs.shape[1:])
 
+    def input_names(self, batch: Batch) -> list[str]:
+        """A name for each leaf, by forward's parameters. A pair's two sides have the same."""
+        parameters = [parameter.name for parameter in self._parameters]
+        calls = singles(batch) if self.pairs else [batch]
+        return [name for call in calls for name in input_names(call, parameters)]
+
+    @cached_property
+    def _parameters(self) -> list[Parameter]:
+        return named_parameters(self.call.model)
+
     def _cut_if_possible(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
-        roles, key, targets = self.roles, _dtypes(batch), batch.targets
-        is_single = len(batch) == 1 and not batch.given.objection  # so it need never be cut
-        is_settled = is_single or batch.tree in roles.cuttable
-        is_settled &= key in roles.casts or not batch.given.arrays
-        failures, names = [], partial(self.names, batch)
+        """The batch in the first dtypes in which the model runs on a part of it; or else whole."""
+        roles = self.roles
+        is_single = len(batch) == 1 and not batch.hints.refusal  # so it need never be cut
+        is_cuttable = is_single or batch.tree in roles.cuttable
+        has_known_dtypes = not batch.hints.arrays or _dtypes(batch) in roles.casts
+        names = partial(self.input_names, batch)
+        failures = []
         for cast, candidate in self._casts(replace(batch, targets=None)):
-            cut = roles.readings.applied(candidate, sandbox, names, self.memory_limit)
-            if is_settled:
-                return replace(cut, targets=targets)
+            inputs = roles.shared.applied(candidate, sandbox, names, self.memory_limit)
+            cut = replace(inputs, targets=batch.targets)
+            if is_cuttable and has_known_dtypes:
+                return cut
             # Twice the same node makes one graph, so a pooled output shows by its rows.
-            error = attempt(sandbox(), cut if is_single else cut[[0, 0]]).error
+            error = attempt(sandbox(), inputs if is_single else inputs[[0, 0]]).error
             if error is None:
-                roles.casts[key] = cast
-                roles.cuttable |= set() if is_single else {batch.tree}
-                return replace(cut, targets=targets)
-            failures.append((cast, replace(cut, targets=targets), error))
-        for cast, cut, error in [] if is_single or batch.tree in roles.cuttable else failures:
-            if (rows := self._rows_if_whole(cut, error, sandbox())) is not None:
-                roles.casts[key] = cast
-                return cut.as_whole(rows)
-        cut = failures[min(1, len(failures) - 1)][1]  # whose error is not one of dtypes
-        if targets is not None and len(batch.leaves) > 1:
+                roles.casts[_dtypes(batch)] = cast
+                if not is_single:
+                    roles.cuttable.add(batch.tree)
+                return cut
+            failures.append((cast, cut, error))
+        if not is_cuttable:
+            for cast, cut, error in failures:
+                rows = _rows_if_whole(cut, error, sandbox())
+                if rows is not None:
+                    roles.casts[_dtypes(batch)] = cast
+                    return cut.as_whole(rows)
+        _, cut, _ = failures[:2][-1]  # the second, if any, whose error is not one of dtypes
+        if batch.targets is not None and len(batch.leaves) > 1:
             # Any error of the user's own call says more than that of a part of a graph.
             sandbox().run(replace(cut, targets=None).as_whole().to(sandbox().device))
         return cut
 
-    def _rows_if_whole(self, batch: Batch, error: Exception, sandbox: Sandbox) -> int | None:
-        """For a batch on a part of which the model failed with `error`."""
-        x, targets = batch.tensors[0], batch.targets
-        is_alone = sum(isinstance(leaf, Tensor) for leaf in batch.leaves) == 1
-        wanted = length_of(targets) if targets is not None else len(x) if is_alone else UNCOUNTED
-        if isinstance(error, OtherRowsError):  # with no other input to say which rows belong where
-            if is_alone and not batch.given.objection:
-                return None
-        elif isinstance(error, SubnetlapError):
-            return None
-        outputs = attempt(sandbox, replace(batch, targets=None).as_whole()).outputs
-        if outputs is None or wanted not in (len(outputs), UNCOUNTED):
-            return None
-        may_be_one = x.numel() <= _LARGEST_ROW and (x.ndim == 1 or len(outputs) != len(x))
-        if may_be_one and attempt(sandbox, batch.as_one_example()[[0, 0]]).error is None:
-            return None
-        return len(outputs)
-
     def _whole(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
-        roles, given, numbers, seeds = self.roles, batch.given, None, None
+        """The batch taken whole, with only the rows that count."""
+        roles = self.roles
+        hints = batch.hints
         if not batch.is_whole:
-            targets = None if batch.targets is None else torch.atleast_1d(batch.targets)
-            rows = UNCOUNTED if targets is None else len(targets)
-            batch = replace(batch, targets=targets).as_whole(rows)
-        args, kwargs = batch.arguments()
-        if len(args) == 1 and not kwargs and is_graph(graph := args[0]):
-            numbers, seeds = attribute(graph, "batch"), seed_rows(graph)
-            if (call := as_arguments(graph, self.parameters())) is not None:
-                batch = with_call(batch, call)
-        batch = self._in_dtype_that_runs(batch, sandbox)
+            batch = batch.as_whole_by_targets()
+        graph_numbers = seeds = None
+        graph = lone_graph(batch.arguments())
+        if graph is not None:
+            graph_numbers = attribute(graph, "batch")
+            seeds = seed_rows(graph)
+            leaves, tree = tree_flatten(as_arguments(graph, self._parameters), is_uncuttable)
+            batch = replace(batch, leaves=tuple(leaves), tree=tree, batched=(False,) * len(leaves))
+        batch = self._in_dtypes_that_run(batch, sandbox)
         if batch.output_rows == UNCOUNTED:
             batch = batch.as_whole(len(sandbox().run(batch.to(sandbox().device))))
-        is_trusted = roles.members_apart or 0 in given.marked  # the user's word that rows may mix
-        if not is_trusted and (changed := with_one_member_changed(batch, numbers)) is not None:
-            refuse_mixed_members(sandbox(), batch, changed)
-            roles.members_apart = True
-        if roles.known.is_open and all(_is_plain(leaf) for leaf in batch.leaves):
+        may_mix = 0 in hints.marked  # on the user's word
+        if not may_mix and not roles.members_apart:
+            changed = with_one_member_changed(batch, graph_numbers)
+            if changed is not None:
+                refuse_mixed_members(sandbox(), batch, changed)
+                roles.members_apart = True
+        plain = Tensor | int | float | str | list | None
+        if roles.known.is_open and all(isinstance(leaf, plain) for leaf in batch.leaves):
             roles.known.whole = True
-        batch = batch if given.counted is None else batch[given.counted.tolist()]
+        if hints.counted is not None:
+            batch = batch[hints.counted]
         return batch[:seeds]
 
-    def _in_dtype_that_runs(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
+    def _in_dtypes_that_run(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
         candidates = list(self._casts(batch))
-        for cast, candidate in candidates if len(candidates) > 1 else ():
+        if len(candidates) == 1:
+            return candidates[0][1]
+        for cast, candidate in candidates:
             if attempt(sandbox(), candidate.with_every_row()).error is None:
                 self.roles.casts[_dtypes(batch)] = cast
                 return candidate
-        return candidates[min(1, len(candidates) - 1)][1]
+        return candidates[1][1]  # whose error is not one of dtypes
 
-    def _casts(self, batch: Batch) -> Iterator[tuple[frozenset[int], Batch]]:
+    def _casts(self, batch: Batch) -> Iterator[tuple[_Cast, Batch]]:
         """Arrays as they are; then with floats in the model's dtype; then whole numbers too."""
-        arrays = batch.given.arrays
-        weights = (w for w in self.call.model.parameters() if w.is_floating_point())
-        if not arrays or (weight := next(weights, None)) is None:
+        leaves = batch.leaves
+        dtypes = (w.dtype for w in self.call.model.parameters() if w.is_floating_point())
+        dtype = next(dtypes, None) if batch.hints.arrays else None
+        if dtype is None:
             yield frozenset(), batch
             return
-        others = [index for index in sorted(arrays) if batch.leaves[index].dtype != weight.dtype]
-        floats = frozenset(index for index in others if batch.leaves[index].is_floating_point())
-        wholes = [index for index in others if not batch.leaves[index].is_complex()]
-        casts = [frozenset[int](), floats, *(floats | {each} for each in wholes), frozenset(wholes)]
-        known = self.roles.casts.get(_dtypes(batch))
-        for cast in dict.fromkeys(casts) if known is None else [known]:
-            leaves = (a.to(weight.dtype) if i in cast else a for i, a in enumerate(batch.leaves))
-            yield cast, replace(batch, leaves=tuple(leaves))
+        unlike = [index for index in sorted(batch.hints.arrays) if leaves[index].dtype != dtype]
+        floats = frozenset(index for index in unlike if leaves[index].is_floating_point())
+        reals = [index for index in unlike if not leaves[index].is_complex()]
+        casts = [_Cast(), floats, *(floats | {index} for index in reals), frozenset(reals)]
+        if _dtypes(batch) in self.roles.casts:
+            casts = [self.roles.casts[_dtypes(batch)]]
+        for cast in dict.fromkeys(casts):
+            yield cast, batch.with_leaves({index: leaves[index].to(dtype) for index in cast})
+
+
+def _rows_if_whole(batch: Batch, error: Exception, sandbox: Sandbox) -> int | None:
+    """The rows of the output, if a batch on a part of which the model raised `error` is whole."""
+    x = batch.tensors[0]
+    is_alone = sum(isinstance(leaf, Tensor) for leaf in batch.leaves) == 1
+    if isinstance(error, OtherRowsError):
+        if is_alone and not batch.hints.refusal:  # no other input says which rows belong where
+            return None
+    elif isinstance(error, SubnetlapError):
+        return None
+    outputs = attempt(sandbox, replace(batch, targets=None).as_whole()).outputs
+    if outputs is None:
+        return None
+    if batch.targets is not None and length_of(batch.targets) != len(outputs):
+        return None
+    if batch.targets is None and is_alone and len(x) != len(outputs):
+        return None
+    may_be_one = x.numel() <= _LARGEST_ROW and (x.ndim == 1 or len(outputs) != len(x))
+    if may_be_one and attempt(sandbox, _as_one_example(batch)[[0, 0]]).error is None:
+        return None
+    return len(outputs)
+
+
+def _as_one_example(batch: Batch) -> Batch:
+    """The inputs, taken for one example that lacked its batch axis."""
+    changes = {
+        index: leaf[None]
+        for index, leaf in enumerate(batch.leaves)
+        if isinstance(leaf, Tensor) and leaf.ndim and index not in batch.hints.marked
+    }
+    batched = tuple(index in changes for index in range(len(batch.leaves)))
+    leaves = batch.with_leaves(changes).leaves
+    return Batch(leaves, batch.tree, batched, targets=None, origin=batch.origin[:1])
 
 
 def _dtypes(batch: Batch) -> Hashable:
-    return batch.tree, *((i, batch.leaves[i].dtype) for i in sorted(batch.given.arrays))
+    return batch.tree, *((i, batch.leaves[i].dtype) for i in sorted(batch.hints.arrays))
 
 
-def _is_plain(leaf: object) -> bool:
-    return isinstance(leaf, Tensor | int | float | str | list | None)
-
-
-def _unless_objected(batch: Batch) -> Batch:
-    if batch.given.objection:
-        raise SubnetlapError(batch.given.objection)
+def _unless_refused(batch: Batch) -> Batch:
+    if batch.hints.refusal:
+        raise SubnetlapError(batch.hints.refusal)
     return batch

@@ -1,5 +1,7 @@
 """What is cut with its batch and what is shared, and inputs that could be read in two ways."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -135,8 +137,36 @@ def test_split_inputs_are_batches_though_forward_takes_two_arguments():
     p.assert_predicted(laplace.predict(p.x.split(5)))
     p.assert_predicted(laplace.predict(tuple(np.split(p.x.numpy().copy(), 2))))
     with refused("2 batches", "list", "by name"):
-        laplace.predict((p.x[:5].clone(), p.x[5:].clone()))
+        laplace.predict((p.x[:7].clone(), p.x[7:].clone()))
     oracle.assert_matches(laplace.predict({"x": p.x, "mask": p.x}).mean, p.model(p.x * p.x))
+
+
+def test_a_tuple_that_could_be_batches_is_one_call_with_a_warning():
+    p = problem(lambda: Optional(5, 2), (5,), "regression", examples=10)
+    laplace, mask = p.fit(), normal(10, 5, seed=3)
+    with pytest.warns(sl.SubnetlapWarning, match="2 batches.*list.*by name.*read as one call"):
+        oracle.assert_matches(laplace.predict((p.x, mask)).mean, p.model(p.x, mask))
+    with warnings.catch_warnings(action="error"):  # batches would have one shape
+        mean = laplace.predict((p.x, mask[:, :1])).mean
+    oracle.assert_matches(mean, p.model(p.x, mask[:, :1]))
+
+
+def test_an_update_refuses_a_tuple_that_could_be_batches():
+    class Sum(nn.Linear):
+        def forward(self, *terms):
+            return super().forward(sum(terms))
+
+    p = problem(lambda: Sum(5, 2), (5,), "regression", examples=10)
+    with refused("3 batches", "list", "by name"):
+        p.fit().update((p.x, 2 * p.x, 3 * p.x))
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_list_that_could_be_inputs_and_targets_is_two_batches_with_a_warning(width):
+    p = problem(lambda: nn.Linear(width, width), (width,), "regression", examples=10)
+    laplace = p.fit()
+    with pytest.warns(sl.SubnetlapWarning, match="inputs alone.*read as two batches"):
+        p.assert_predicted(laplace.predict([p.x[:5].clone(), p.x[5:].clone()]))
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
@@ -144,7 +174,9 @@ def test_inputs_and_targets_of_one_shape_are_not_two_batches(kind):
     p = problem(lambda: nn.Linear(1, 1), (1,), "regression", examples=10)
     laplace = p.fit()
     with refused("inputs alone"):
-        laplace.predict(kind([p.x, p.y]))
+        laplace.predict((p.x, p.y))
+    with refused("inputs alone"):
+        laplace.predict(kind([p.x, p.y.flatten()]))
     p.assert_predicted(laplace.predict(kind(p.x.split(5))))
     p.assert_predicted(laplace.predict([(p.x[:5].clone(),), (p.x[5:].clone(),)]))
 

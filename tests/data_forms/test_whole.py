@@ -18,6 +18,7 @@ from torch_geometric.nn import GCNConv, SAGEConv, global_mean_pool
 from torch_geometric.nn.models import GCN
 
 import subnetlap as sl
+from subnetlap.data.graphs import Split
 from subnetlap.jacobians.whole.recording import WholeRecording
 from subnetlap.model.calling import ModelCall
 from tests.helpers import oracle
@@ -219,7 +220,11 @@ def test_a_samplers_padding_is_counted_in_graphs_and_not_in_nodes(size, rank, no
     graphs = [path(n, y=torch.zeros(n, dtype=torch.long)) for n in (3, 5, 4)]
     sampler = DistributedSampler(graphs, 2, rank, shuffle=False)
     loader = DataLoader(graphs, size, sampler=sampler)
-    groups = ModelCall(case("nodes").model).stream(loader, 2**30, stop_after=2 - rank).labelled("")
+    groups = (
+        ModelCall(case("nodes").model)
+        .stream(loader, 2**30, stop_after=2 - rank)
+        .labelled("", split=Split.TRAINING)
+    )
     with nullcontext() if nodes else refused("drop_last"):
         assert sum(map(len, groups)) == nodes
 
