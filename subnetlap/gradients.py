@@ -67,10 +67,10 @@ def per_example(
     check_finite(batch)
     with differentiator.open() as session:
         group = linearise(session, CurvatureSpec(noisy, "ef", class_dim), batch)
-        dtype, device = session.dtype, session.sandbox.device
-        what, cure = "A gradient for each example", "Pass fewer examples, or a smaller subnet."
-        require_memory(len(batch) * len(subnet) * dtype.itemsize, device, what, cure)
-        result = torch.empty(len(batch), 1, len(subnet), dtype=dtype, device=device)
+        needed = len(batch) * len(subnet) * session.dtype.itemsize
+        cure = "Pass fewer examples, or a smaller subnet."
+        require_memory(needed, session.device, "A gradient for each example", cure)
+        result = torch.empty(len(batch), 1, len(subnet), dtype=session.dtype, device=session.device)
         for chunk in group.gradient_chunks(1 / noisy.noise.factor**2):
             group.likelihood.check_outputs(chunk.f, session.last_operation)
             with torch.no_grad():
@@ -150,9 +150,10 @@ def top_k_mask(gradients: Tensor, k: int | float, *, per_tensor: Subnet | None =
     def mask(block: Tensor, index: int) -> Tensor:
         if not shares[index]:
             return torch.zeros_like(block, dtype=torch.bool)
-        sizes = block.abs()
-        least = sizes.topk(shares[index], dim=1, sorted=False).values.amin(dim=1, keepdim=True)
-        above, tied = sizes > least, sizes == least
+        magnitudes = block.abs()
+        least = magnitudes.topk(shares[index], sorted=False).values.amin(dim=1, keepdim=True)
+        above = magnitudes > least
+        tied = magnitudes == least
         room = shares[index] - above.sum(dim=1, keepdim=True)
         return above | (tied & (tied.cumsum(dim=1, dtype=torch.int32) <= room))
 
@@ -177,6 +178,7 @@ def compress(
 def _by_tensor(
     gradients: Tensor, subnet: Subnet | None, function: Callable[[Tensor, int], Tensor]
 ) -> Tensor:
+    """Apply `function` to each tensor's columns and number, or with no subnet to all at once."""
     _check(gradients, subnet)
     if subnet is None:
         return function(gradients, 0)
@@ -185,17 +187,14 @@ def _by_tensor(
 
 
 def _check(gradients: Tensor, subnet: Subnet | None) -> None:
-    if (
-        not isinstance(gradients, Tensor)
-        or gradients.ndim != 2
-        or not gradients.is_floating_point()
-    ):
+    is_matrix = isinstance(gradients, Tensor) and gradients.ndim == 2
+    if not is_matrix or not gradients.is_floating_point():
         raise SubnetlapError("gradients must be a floating-point tensor shaped (batch, S).")
-    if subnet is not None and not (
-        isinstance(subnet, Subnet) and len(subnet) == gradients.shape[1]
-    ):
-        raise SubnetlapError(f"per_tensor must be the Subnet of the {gradients.shape[1]} columns.")
-    if not gradients.sum().isfinite() and (row := first_bad_row(gradients.isfinite())) is not None:
+    width = gradients.shape[1]
+    if subnet is not None and not (isinstance(subnet, Subnet) and len(subnet) == width):
+        raise SubnetlapError(f"per_tensor must be the Subnet of the {width} columns.")
+    row = None if gradients.sum().isfinite() else first_bad_row(gradients.isfinite())
+    if row is not None:
         raise SubnetlapError(
             f"Row {row} of the gradients holds NaN or infinity; drop that example."
         )

@@ -7,7 +7,6 @@ mean what they mean there. Outputs are (batch, ..., C), and positions are indepe
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from laplace import likelihoods
@@ -45,32 +44,36 @@ _HESSIAN_RANKS: dict[type, Callable[[int], int]] = {
 
 
 class _Backend(CurvatureInterface):
-    _kept: tuple[Tensor | None, Differentiator] | None = None  # with the indices that it is for
+    """What the two curvatures share: Jacobians, gradients, and summing rows."""
+
+    _kept: Differentiator | None = None
+    _kept_indices: Tensor | None = None  # the `subnetwork_indices` that it was made for
 
     def __init__(
         self,
-        *args: Any,
+        *args: object,
         engine: str = "auto",
         memory_limit: int = DEFAULT_MEMORY_LIMIT,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         check_engine(engine)
-        self._engine, self._memory_limit = engine, check_limit(memory_limit)
+        self._engine = engine
+        self._memory_limit = check_limit(memory_limit)
         super().__init__(*args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_kept"}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_kept")}
 
     @property
     def plan(self) -> Plan:
         """The engines of the latest batch."""
-        return (self._differentiator(False) if self._kept is None else self._kept[1]).plan
+        return (self._kept or self._differentiator(by_layer=False)).plan
 
     def jacobians(self, x: Inputs, enable_backprop: bool = False) -> tuple[Tensor, Tensor]:
         """J (*f.shape, S) and f. With `enable_backprop`, both are differentiable in `x`."""
         if self.last_layer:
             return super().jacobians(x, enable_backprop)
-        with self._open(x, None, enable_backprop) as (session, batch):
+        with self._open(x, enable_backprop=enable_backprop) as (session, batch):
             return jacobian_in(session, batch)
 
     def selected_output_jacobians(
@@ -79,7 +82,7 @@ class _Backend(CurvatureInterface):
         """The rows (batch, k, S) of J for `outputs` (batch,) or (batch, k), and all of f."""
         if self.last_layer:
             return super().selected_output_jacobians(x, outputs, enable_backprop)
-        with self._open(x, None, enable_backprop) as (session, batch):
+        with self._open(x, enable_backprop=enable_backprop) as (session, batch):
             shape = session.output_shape(batch)
             if len(shape) != 1 or outputs.shape[:1] != (len(batch),) or outputs.ndim > 2:
                 raise SubnetlapError(
@@ -101,14 +104,14 @@ class _Backend(CurvatureInterface):
         if self.last_layer:
             return super().gradients(x, y)
         with self._open(x, y) as (session, batch):
-            rows, f = _gather(_chunks(session, batch, self._loss_gradients, 1))
+            rows, f = _gather(_chunks(session, batch, self._loss_gradients, count=1))
         return rows.flatten(0, 1), self._loss(f, y.to(f.device)).detach()
 
-    def full(self, x: Inputs, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def full(self, x: Inputs, y: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
         """The batch's loss and its curvature (S, S)."""
         return self._curvature(x, y, "full")
 
-    def diag(self, x: Inputs, y: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def diag(self, x: Inputs, y: Tensor, **kwargs: object) -> tuple[Tensor, Tensor]:
         """The batch's loss and its curvature's diagonal (S,)."""
         return self._curvature(x, y, "diag")
 
@@ -122,14 +125,15 @@ class _Backend(CurvatureInterface):
         self, session: Session, batch: Batch, vectors: _Vectors, count: int, structure: str
     ) -> tuple[Tensor, Tensor]:
         """The batch's loss, and RᵀR or its diagonal, summed in float64 and then rounded once."""
-        parts, device = parts_of(session.owner.subnet), float64_device(session.sandbox.device)
-        total, outputs = STRUCTURES[structure](parts, device), []
+        total = STRUCTURES[structure](parts_of(session.subnet), float64_device(session.device))
+        outputs = []
         for chunk in _chunks(session, batch, vectors, count, total.row_bytes):
             outputs.append(chunk.outputs)
             for rows in chunk.pieces():
                 total.add(rows)
             del chunk, rows
-        f, diagonal = torch.cat(outputs), total.independent_values()
+        f = torch.cat(outputs)
+        diagonal = total.independent_values()
         curvature = total.dense() if diagonal is None else diagonal
         assert batch.targets is not None
         loss = self.factor * self._loss(f, batch.targets.to(f.device))
@@ -137,7 +141,11 @@ class _Backend(CurvatureInterface):
 
     @contextmanager
     def _open(
-        self, x: Inputs, y: Tensor | None, enable_backprop: bool = False, by_layer: bool = False
+        self,
+        x: Inputs,
+        y: Tensor | None = None,
+        enable_backprop: bool = False,
+        by_layer: bool = False,
     ) -> Iterator[tuple[Session, Batch]]:
         differentiable = enable_backprop and torch.is_grad_enabled()
         differentiator = self._differentiator(by_layer)
@@ -147,22 +155,20 @@ class _Backend(CurvatureInterface):
 
     def _differentiator(self, by_layer: bool) -> Differentiator:
         """One for as long as the indices stay the same, so that the guards run once."""
-        given = self.subnetwork_indices
+        indices = self.subnetwork_indices
+        kept = self._kept
         with torch.inference_mode(False):
-            indices = None if given is None else torch.as_tensor(given, device=CPU).clone()
-            kept = self._kept
-            if (
-                kept is None
-                or not _same(kept[0], indices)
-                or kept[1].knowledge.by_layer != by_layer
-            ):
+            if indices is not None:
+                indices = torch.as_tensor(indices, device=CPU).clone()
+            same_indices = _same(self._kept_indices, indices)
+            if kept is None or not same_indices or kept.knowledge.by_layer != by_layer:
                 subnet = subnet_of(self.model, self.params, indices)
-                made = Differentiator(
-                    ModelCall(self.model), subnet, self._engine, self._memory_limit, by_layer
-                )
-                kept = self._kept = indices, made
-            kept[1].knowledge.allow_for_new_weights(self.model)
-        return kept[1]
+                call = ModelCall(self.model)
+                kept = Differentiator(call, subnet, self._engine, self._memory_limit, by_layer)
+                self._kept = kept
+                self._kept_indices = indices
+            kept.knowledge.allow_for_new_weights(self.model)
+        return kept
 
 
 class SubnetGGN(_Backend, GGNInterface):
@@ -180,21 +186,19 @@ class SubnetGGN(_Backend, GGNInterface):
             # A user's own Hessian may have no real root. This form needs none, and only our J.
             return getattr(GGNInterface, structure)(self, x, y)
         with self._open(x, y) as (session, batch):
-            return self._summed(
-                session, batch, *self._directions(session, batch, structure), structure
-            )
+            vectors, count = self._directions(session, batch, structure)
+            return self._summed(session, batch, vectors, count, structure)
 
-    def kron(self, x: Inputs, y: Tensor, N: int, **kwargs: Any) -> tuple[Tensor, Kron]:
+    def kron(self, x: Inputs, y: Tensor, N: int, **kwargs: object) -> tuple[Tensor, Kron]:
         """The batch's loss and its Kronecker factors, for a data set of N examples."""
         if not self._has_root:
             return super().kron(x, y, N, **kwargs)
         with self._open(x, y, by_layer=True) as (session, batch):
             observed = self._observed(y, _layout(session, batch).positions)
-            device, outputs = float64_device(session.sandbox.device), []
-            sums = KronSums(session.parts, device, observed)
-            for chunk in _chunks(
-                session, batch, *self._directions(session, batch, "kron"), sides=True
-            ):
+            sums = KronSums(session.parts, float64_device(session.device), observed)
+            vectors, count = self._directions(session, batch, "kron")
+            outputs = []
+            for chunk in _chunks(session, batch, vectors, count, by_layer=True):
                 outputs.append(chunk.outputs)
                 for number, rows in enumerate(chunk.pieces()):
                     sums.add(rows, chunk.place, count_inputs=not number)
@@ -231,18 +235,16 @@ class SubnetGGN(_Backend, GGNInterface):
 
     def _sampled_gradients(self, session: Session, batch: Batch) -> Tensor:
         """(batch, ..., k, C), drawn all at once, so that a seed gives laplace-torch's draws."""
-        likelihood, y = self.likelihood, batch.targets
-        assert y is not None
+        assert batch.targets is not None
         step = session.chunk_examples(batch, RowRequest(1))
         pieces = (batch[start : start + step] for start in range(0, len(batch), step))
         with torch.no_grad():
-            f = torch.cat([session.sandbox.run(each.to(session.sandbox.device)) for each in pieces])
-        f, y = _checked(f, y, 0)
+            f = torch.cat([session.sandbox.run(piece.to(session.device)) for piece in pieces])
+        f, y = _checked(f, batch.targets, first=0)
         draws = range(check_count("num_samples", self.num_samples))
-        slopes = torch.stack(
-            [likelihood.output_gradient(f, likelihood.sample(f)) for _ in draws], -2
-        )
-        slopes = slopes * self._observed(y, f.shape[1:-1].numel()).reshape(*f.shape[:-1], 1, 1)
+        gradients = [self.likelihood.output_gradient(f, self.likelihood.sample(f)) for _ in draws]
+        observed = self._observed(y, f.shape[1:-1].numel()).reshape(*f.shape[:-1], 1, 1)
+        slopes = torch.stack(gradients, dim=-2) * observed
         slopes = to_float64(slopes) / math.sqrt(len(draws))
         return slopes if len(draws) <= f.shape[-1] else torch.linalg.qr(slopes, mode="r").R
 
@@ -276,27 +278,25 @@ def _chunks(
     vectors: _Vectors,
     count: int,
     row_bytes: int = 0,
-    sides: bool = False,
+    by_layer: bool = False,
 ) -> Iterator[Chunk]:
-    """With `count` directions at each position."""
+    """Chunks with `count` directions at each position, from laplace-torch's likelihood."""
     layout = _layout(session, batch)
 
     def choose_directions(outputs: Tensor, place: slice) -> Directions:
         assert batch.targets is not None
-        found = vectors(*_checked(outputs, batch.targets[place], place.start), place)
-        return Directions(found.reshape(len(outputs), -1, count, layout.width), layout)
+        f, y = _checked(outputs, batch.targets[place], place.start)
+        return Directions(vectors(f, y, place).reshape(len(f), -1, count, layout.width), layout)
 
     example_bytes = 32 * layout.positions * layout.width * (count + 1)
-    return session.chunks(
-        batch,
-        RowRequest(layout.positions * count, 1, row_bytes, example_bytes, sides, sides),
-        choose_directions,
-    )
+    request = RowRequest(layout.positions * count, 1, row_bytes, example_bytes, by_layer, by_layer)
+    return session.chunks(batch, request, choose_directions)
 
 
 def _checked(f: Tensor, y: Tensor, first: int) -> tuple[Tensor, Tensor]:
     """Finite outputs with an axis after the batch, and targets that autograd may keep."""
-    if (row := first_bad_row(f.isfinite())) is not None:
+    row = first_bad_row(f.isfinite())
+    if row is not None:
         raise SubnetlapError(
             f"The model's output for row {first + row} of the batch (counting from 0) holds NaN or "
             "infinity; drop that example, or mend the model."
@@ -307,13 +307,16 @@ def _checked(f: Tensor, y: Tensor, first: int) -> tuple[Tensor, Tensor]:
 
 def _gather(chunks: Iterator[Chunk]) -> tuple[Tensor, Tensor]:
     """All rows (batch, K, S), and the outputs."""
-    pairs = [
-        (torch.cat([rows.matrix() for rows in chunk.pieces()], dim=1), chunk.outputs)
-        for chunk in chunks
-    ]
-    rows, f = (torch.cat(column) for column in zip(*pairs, strict=True))
-    return rows.to(f.dtype), f
+    matrices = []
+    outputs = []
+    for chunk in chunks:
+        matrices.append(torch.cat([rows.matrix() for rows in chunk.pieces()], dim=1))
+        outputs.append(chunk.outputs)
+    f = torch.cat(outputs)
+    return torch.cat(matrices).to(f.dtype), f
 
 
 def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    return first is second if first is None or second is None else torch.equal(first, second)
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first, second)

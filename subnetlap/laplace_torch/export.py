@@ -1,13 +1,12 @@
 """A fitted posterior, as one of laplace-torch's objects."""
 
-from typing import Any
-
 import torch
 from laplace import DiagSubnetLaplace, FullSubnetLaplace, likelihoods
 from torch import Tensor
 
 from ..data.reading import make_batch
 from ..errors import SubnetlapError
+from ..jacobians.differentiator import Differentiator
 from ..laplace import Laplace, fitted_of
 from ..likelihoods.registry import name_of
 from ..model.output_reader import OutputReader
@@ -33,54 +32,57 @@ def to_laplace_torch(
     """
     if not isinstance(laplace, Laplace):
         raise SubnetlapError(f"Pass what subnetlap.fit returned, not {type(laplace).__name__}.")
+    fitted = fitted_of(laplace)
+    state = fitted.state
+    model = fitted.differentiator.model
     with torch.inference_mode(False):
-        fitted_of(laplace).require_fresh()
-        state, model = fitted_of(laplace).state, fitted_of(laplace).differentiator.model
+        fitted.require_fresh()
         if state.output != OutputReader() or state.likelihood.format_version > 1:
             raise _refusal("it has no output=, several heads, pairs, or noise for each example")
         if state.shift is not None:
             raise _refusal("its mean has moved, and theirs is always the model's own weights")
         if state.no_evidence:
             raise _refusal(f"it would be given a wrong evidence, as {state.no_evidence}")
-        shape, like = _output_shape(laplace, x), next(model.parameters())
+        shape = _output_shape(fitted.differentiator, x)
+        like = next(model.parameters())
         if like.dtype not in (torch.float32, torch.float64):
             raise _refusal(f"it would factorise the posterior in the model's {like.dtype}")
         likelihood = _likelihood(state, shape, like)
         # A noise per output is part of its likelihood, and so of its curvature and its loss.
         built_in = state.noise if "sigma_noise" in likelihood.hyperparameters() else 1.0
-        diagonal, kind = state.curvature.independent_values(), state.spec.kind
-        sampling = {"stochastic": True, "num_samples": state.spec.mc_samples}
-        result = (FullSubnetLaplace if diagonal is None else DiagSubnetLaplace)(
+        diagonal = state.curvature.independent_values()
+        options = {"memory_limit": fitted.differentiator.memory_limit}
+        if state.spec.kind == "mc":
+            options |= {"stochastic": True, "num_samples": state.spec.mc_samples}
+        counterpart = FullSubnetLaplace if diagonal is None else DiagSubnetLaplace
+        result = counterpart(
             model,
             likelihood,
             indices_of(model, state.subnet),
             sigma_noise=state.noise / built_in,
             temperature=state.temperature,
-            backend=SubnetEF if kind == "ef" else SubnetGGN,
-            backend_kwargs={"memory_limit": fitted_of(laplace).differentiator.memory_limit}
-            | (sampling if kind == "mc" else {}),
+            backend=SubnetEF if state.spec.kind == "ef" else SubnetGGN,
+            backend_kwargs=options,
         )
         # Its formulas take a prior for each of the S weights, but its setters refuse that length.
-        result._prior_precision = convert_like(
-            state.prior.precision.tensor().reshape(-1), like
-        ).clone()
+        precision = state.prior.precision.tensor().reshape(-1)
+        result._prior_precision = convert_like(precision, like).clone()
         result._prior_mean = convert_like(state.prior.mean.tensor().reshape(-1), like).clone()
         curvature = state.curvature.dense() if diagonal is None else diagonal
         result.H = convert_like(curvature / built_in**state.spec.noise_power, like)
         result.mean = torch.cat([weight.detach().flatten() for weight in result.params])
     totals = state.totals
-    loss = (
-        totals.squares / (2 * built_in**2)
-        if state.likelihood.noise.is_free
-        else -totals.log_likelihood
-    )
-    result.loss, result.n_data = like.new_tensor(loss), totals.examples
-    result.n_outputs, result.n_obs = shape[-1], totals.outputs // shape[-1]
+    if state.likelihood.noise.is_free:
+        result.loss = like.new_tensor(totals.squares / (2 * built_in**2))
+    else:
+        result.loss = like.new_tensor(-totals.log_likelihood)
+    result.n_data = totals.examples
+    result.n_outputs = shape[-1]
+    result.n_obs = totals.outputs // shape[-1]
     return result
 
 
-def _output_shape(laplace: Laplace, x: Inputs | None) -> tuple[int, ...]:
-    differentiator = fitted_of(laplace).differentiator
+def _output_shape(differentiator: Differentiator, x: Inputs | None) -> tuple[int, ...]:
     if x is not None:
         with differentiator.open() as session:
             session.profile(make_batch(x))
@@ -89,22 +91,23 @@ def _output_shape(laplace: Laplace, x: Inputs | None) -> tuple[int, ...]:
             "A loaded posterior does not know its outputs' shape; pass an input, as in "
             "to_laplace_torch(laplace, x)."
         )
-    positional = [
-        found
-        for (tree, _), found in differentiator.profiles.items()
-        if not tree.unflatten([None] * tree.num_leaves)[1]
-    ]
+    positional = []
+    for (tree, _), profile in differentiator.profiles.items():
+        _, keywords = tree.unflatten([None] * tree.num_leaves)
+        if not keywords:
+            positional.append(profile)
     if not positional:
         raise _refusal(
             "the model takes keywords, and laplace-torch passes a mapping as one argument. Fit on "
             "a wrapper whose forward(data) unpacks it, with (data,) as the inputs"
         )
-    if not (shape := tuple(positional[0].outputs.shape[1:])):
+    shape = tuple(positional[0].outputs.shape[1:])
+    if not shape:
         raise _refusal("it needs outputs shaped (batch, 1), and the model gives (batch,)")
     return shape
 
 
-def _likelihood(state: FitState, shape: tuple[int, ...], like: Tensor) -> Any:
+def _likelihood(state: FitState, shape: tuple[int, ...], like: Tensor) -> likelihoods.Likelihood:
     """laplace-torch's counterpart, from the name and the options that a file would hold."""
     name = name_of(state.likelihood)
     if name == "heteroscedastic":

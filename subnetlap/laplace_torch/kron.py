@@ -20,10 +20,12 @@ from ..support.devices import to_float64
 
 
 class KronSums:
-    """For one batch. `observed` (examples, output positions) marks the targets that count."""
+    """Sums one batch's factors. `observed` (examples, positions) marks the targets that count."""
 
     def __init__(self, parts: Sequence[TensorPart], device: torch.device, observed: Tensor) -> None:
-        self.parts, self.device, self.observed = parts, device, observed
+        self.parts = parts
+        self.device = device
+        self.observed = observed
         self.forms: dict[int, MatrixForm] = {}
         self.owners: dict[int, int] = {}  # by a bias's position, its weight's
         self.positions = dict.fromkeys((part.position for part in parts), 0)
@@ -34,6 +36,7 @@ class KronSums:
         }
 
     def add(self, rows: Rows, place: slice, count_inputs: bool) -> None:
+        """Add the rows of the examples at `place`. Their inputs count for one piece only."""
         for part, block in rows:
             if isinstance(block, OuterProducts) and block.bias is not None:
                 self.owners[block.bias] = part.position
@@ -52,8 +55,9 @@ class KronSums:
                 )
 
     def result(self, examples: int, like: Tensor) -> Kron:
-        """Input factors are means, times this batch's targets over all `examples`."""
-        entries, share = [], int(self.observed.sum()) / examples
+        """The factors. Those of inputs are means, times the batch's targets over all `examples`."""
+        share = int(self.observed.sum()) / examples
+        entries = []
         for part in self.parts:
             owner = self.owners.get(part.position, part.position)
             matrices = [_symmetric(factor.values[0]) for factor in self.factors[owner]]
@@ -72,15 +76,18 @@ class KronSums:
         self, part: TensorPart, products: OuterProducts, observed: Tensor, count_inputs: bool
     ) -> None:
         form = self.forms[part.position] = products.form
-        of_cotangents, of_inputs = self.factors[part.position][:: -1 if form.inputs_first else 1]
+        of_cotangents = self.factors[part.position][form.inputs_first]
+        of_inputs = self.factors[part.position][not form.inputs_first]
         for examples in products.slices():
             for sides in products.sides(examples, form, with_bias=False):
                 of_cotangents.add(vectors_of(sides.left, True))
                 if count_inputs:
-                    own, positions = observed[examples], sides.left.shape[3]
-                    if own.shape[1] != positions:
-                        own = own.any(dim=1, keepdim=True).expand(-1, positions)
-                    inputs = vectors_of(sides.right, bool(own.all()) or own.to(sides.right.device))
+                    counted = observed[examples]
+                    positions = sides.left.shape[3]
+                    if counted.shape[1] != positions:
+                        counted = counted.any(dim=1, keepdim=True).expand(-1, positions)
+                    mask = True if counted.all() else counted.to(sides.right.device)
+                    inputs = vectors_of(sides.right, mask)
                     of_inputs.add(inputs)
                     self.positions[part.position] += inputs.shape[1] * inputs.shape[2]
 

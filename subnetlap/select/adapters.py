@@ -21,26 +21,31 @@ from .greedy import Greedy
 class SubnetMask(Protocol):
     """One of laplace-torch's masks."""
 
-    def get_subnet_mask(self, train_loader: Any) -> Tensor: ...
+    def get_subnet_mask(self, train_loader: Any) -> Tensor:
+        """Booleans (P,) that mark the selected weights."""
 
 
-SubnetLike: TypeAlias = (
-    Subnet | Indices | int | float | Callable[[nn.Module, Any, Any], Subnet | Indices] | SubnetMask
-)
+# A user's own selector, called with the model, the data and the likelihood as they gave them.
+_Function: TypeAlias = Callable[[nn.Module, Any, Any], Subnet | Indices]
+
+SubnetLike: TypeAlias = Subnet | Indices | int | float | _Function | SubnetMask
 
 
 def as_selector(subnet: Any) -> Selector:
+    """Wrap a `SubnetLike`. A size means `Greedy`, and an overridden `__call__` a function."""
     if isinstance(subnet, Selector) and type(subnet).__call__ is Selector.__call__:
         return subnet
     if isinstance(subnet, numbers.Real):
         return Greedy(subnet)  # type: ignore[arg-type]
     if hasattr(subnet, "get_subnet_mask"):
         return _FromMask(subnet)
-    return _FromFunction(subnet) if callable(subnet) else _Given(subnet)
+    return _FromFunction(subnet) if callable(subnet) else _AlreadyChosen(subnet)
 
 
 @dataclass(frozen=True, eq=False)
-class _Given(Selector):
+class _AlreadyChosen(Selector):
+    """A subnet, or indices, that the user gave."""
+
     subnet: Subnet | Indices
 
     def _choose(self, task: SelectionTask) -> Subnet:
@@ -53,7 +58,9 @@ class _Given(Selector):
 
 @dataclass(frozen=True, eq=False)
 class _FromFunction(Selector):
-    function: Callable[[nn.Module, Any, Any], Subnet | Indices]
+    """A user's function that selects."""
+
+    function: _Function
 
     def _select(self, task: SelectionTask) -> Subnet:
         chosen = self.function(task.model, _data_for(self.function, task), task.likelihood)
@@ -62,10 +69,13 @@ class _FromFunction(Selector):
 
 @dataclass(frozen=True, eq=False)
 class _FromMask(Selector):
+    """One of laplace-torch's masks, which has no public way to tell its size or if it has run."""
+
     mask: Any  # laplace-torch's masks count all parameters, as we do
 
     def _select(self, task: SelectionTask) -> Subnet:
-        mask, model = self.mask, task.model
+        mask = self.mask
+        model = task.model
         if mask._n_params != weight_count(model):
             raise SubnetlapError(
                 f"The mask was made for a model with {mask._n_params} weights, "

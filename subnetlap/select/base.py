@@ -1,16 +1,21 @@
-"""The one protocol for selectors, and what a selector is told."""
+"""The one protocol for selectors, and what a selector is told.
+
+Selectors are public, and their methods are not: a new one overrides `_select`, and the rest of the
+package runs it through `choose_subnet` and `known_size`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import nn
 
 from ..data.batches import Batch
+from ..data.graphs import Split
 from ..data.streams import Stream, empty_data_error
 from ..data.subsample import Subsample
-from ..errors import SubnetlapError, check_positive
+from ..errors import SubnetlapError
 from ..likelihoods.registry import LikelihoodLike, resolve
 from ..model.calling import ModelCall
 from ..model.fingerprint import check_finite_weights
@@ -44,42 +49,49 @@ class SelectionTask:
 
     @property
     def model(self) -> nn.Module:
+        """The user's model."""
         return self.call.model
 
     @cached_property
     def stream(self) -> Stream:
+        """The fit's data, which there must be."""
         assert self.open_stream is not None
         return self.open_stream()
 
     @cached_property
     def spec(self) -> CurvatureSpec:
+        """The fit's likelihood and kind of curvature."""
         return self.open_spec()
 
     @property
     def curvature_scale(self) -> float:
+        """What the summed curvature is multiplied by, for the noise and the temperature."""
         return 1 / (self.temperature * self.spec.likelihood.noise.factor**2)
 
     @cached_property
     def progress(self) -> Progress:
+        """The selection's one progress bar."""
         return Progress(self.stream.progress)
 
     @cached_property
     def subsample(self) -> Subsample:
-        """Of all the ranks' data, so every rank must be the first to ask at the same time."""
+        """A subsample of all the ranks' data, which all must first ask for at the same time."""
+        shard = self.ranks.together(self._read_subsample)
+        return Subsample.merged(self.ranks.gather(shard))
 
-        def read() -> Subsample:
-            step = self.progress.stage(_READING_PERCENT, self.stream.expected_examples())
+    def _read_subsample(self) -> Subsample:
+        step = self.progress.stage(_READING_PERCENT, self.stream.expected_examples())
+        quiet = replace(self.stream, progress=False)
 
-            def groups() -> Iterator[Batch]:
-                for group in replace(self.stream, progress=False).labelled("Sample", True):
-                    yield group
-                    step(len(group))
+        def groups() -> Iterator[Batch]:
+            for group in quiet.labelled("Sample", split=Split.TRAINING, allow_empty=True):
+                yield group
+                step(len(group))
 
-            return Subsample(SUBSAMPLE_EXAMPLES, self.stream.memory_limit).read(groups())
-
-        return Subsample.merged(self.ranks.gather(self.ranks.together(read)))
+        return Subsample(SUBSAMPLE_EXAMPLES, self.stream.memory_limit).read(groups())
 
     def require_rereadable(self, reader: object) -> None:
+        """Refuse to let `reader` use up data that can be read only once, if the fit needs it."""
         if self.data_is_needed_again and self.stream.one_shot:
             raise SubnetlapError(
                 "The data is a one-shot iterator, but it must be read twice: by "
@@ -104,10 +116,8 @@ class Selector(ABC):
     ) -> Subnet:
         """Select now, reading `data` once if it is needed. Inside `fit`, all this is the fit's."""
         call = ModelCall(model, output=OutputReader.of(output))
-        call = call if likelihood is None else resolve(likelihood).labels.configure(call)
-
-        def open_stream() -> Stream:
-            return call.stream(data, memory_limit, None)
+        if likelihood is not None:
+            call = resolve(likelihood).labels.configure(call)
 
         def open_spec() -> CurvatureSpec:
             assert likelihood is not None
@@ -115,8 +125,9 @@ class Selector(ABC):
             noisy = resolved.with_noise(resolved.noise.given(noise_std))
             return CurvatureSpec(noisy, class_dim=class_dim)
 
-        opener = None if data is None else open_stream
-        return self._choose(SelectionTask(call, opener, open_spec, likelihood, Ranks(None, model)))
+        opener = None if data is None else partial(call.stream, data, memory_limit, progress=None)
+        task = SelectionTask(call, opener, open_spec, likelihood, Ranks(None, model))
+        return self._choose(task)
 
     def _size(self, model: nn.Module) -> int | None:
         """The subnet's size, where selecting is slow and the size is known beforehand."""
@@ -128,32 +139,41 @@ class Selector(ABC):
 
     @abstractmethod
     def _select(self, task: SelectionTask) -> Subnet:
-        """Only the first rank calls this."""
+        """Choose the weights. Only the first rank calls this."""
+
+
+def choose_subnet(selector: Selector, task: SelectionTask) -> Subnet:
+    """Run a selector for a fit. Every rank must call this, and all get the same subnet."""
+    return selector._choose(task)
+
+
+def known_size(selector: Selector, model: nn.Module) -> int | None:
+    """The size that the subnet will have, if the selector is slow and knows it beforehand."""
+    return selector._size(model)
 
 
 @dataclass(frozen=True, eq=False)
 class DataSelector(Selector):
-    """Takes `n` weights by what they do on the task's subsample."""
+    """A selector that takes `n` weights by what they do on the task's subsample."""
 
     n: int | float
 
     def __post_init__(self) -> None:
         check_size(self.n)
-        if (precision := getattr(self, "prior_precision", None)) is not None:
-            check_positive("prior_precision", precision)
 
     def _size(self, model: nn.Module) -> int:
         return to_count(self.n, weight_count(model))
 
     def _choose(self, task: SelectionTask) -> Subnet:
         task.ranks.together(lambda: self._check(task))
-        subnet = None
         try:
             if not task.subsample.population:
                 raise empty_data_error()
-            return (subnet := super()._choose(task))
+            subnet = super()._choose(task)
+            task.progress.reach(100)
+            return subnet
         finally:
-            task.progress.close(finished=subnet is not None)
+            task.progress.close()
 
     def _check(self, task: SelectionTask) -> None:
         self._size(task.model)

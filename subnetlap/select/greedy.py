@@ -1,6 +1,7 @@
 """The default selector: the weights that carry the most predictive variance together."""
 
 import numbers
+from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,14 +10,16 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..data.subsample import Subsample
-from ..errors import SubnetlapError
+from ..errors import SubnetlapError, check_positive
+from ..jacobians.rows import Rows
 from ..subnet import Subnet, bind, weight_count
+from ..support import budget
 from ..support.devices import at_least_float32, convert_like
 from ..support.randomness import Seed, resolve_seed
 from ..types import Data, Inputs
 from .base import SUBSAMPLE_EXAMPLES, DataSelector, SelectionTask, Selector
 from .pivoting import greedy_columns
-from .ranking import in_pieces, to_count
+from .ranking import short_views, to_count
 from .sampled_rows import RowSampler
 from .scoring import Scorer, Scores
 from .structural import last_layer
@@ -51,6 +54,8 @@ class Greedy(DataSelector):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.prior_precision is not None:
+            check_positive("prior_precision", self.prior_precision)
         among = self.among
         if isinstance(among, DataSelector) or not isinstance(among, Selector | Subnet | None):
             raise SubnetlapError(
@@ -59,7 +64,8 @@ class Greedy(DataSelector):
             )
 
     def _size(self, model: nn.Module) -> int:
-        if (pool := self._pool(model)) is None:
+        pool = self._pool(model)
+        if pool is None:
             return super()._size(model)
         if isinstance(self.n, numbers.Integral) and int(self.n) > len(pool):
             raise SubnetlapError(
@@ -73,27 +79,26 @@ class Greedy(DataSelector):
         return None if self.among is None else bind(self.among, model)
 
     def _select(self, task: SelectionTask) -> Subnet:
-        model, seed, limit = task.model, resolve_seed(self.seed), task.stream.memory_limit
-        count, pool = self._size(model), self._pool(model)
+        model = task.model
+        limit = task.stream.memory_limit
+        seed = resolve_seed(self.seed)
+        count = self._size(model)
+        pool = self._pool(model)
         if count == (weight_count(model) if pool is None else len(pool)):
-            return Subnet.whole(model) if pool is None else pool
-        precision, aimed = self.prior_precision or task.prior_precision, task.subsample
-        if self.inputs is not None:
-            aimed = _subsample_of(self.inputs, task)
-        scorer = Scorer(task, seed, pool)
-        scorer.require(count)
+            return pool or Subnet.whole(model)
+        precision = self.prior_precision or task.prior_precision
+        inputs = task.subsample if self.inputs is None else _subsample_of(self.inputs, task)
+        scorer = Scorer(task, count, seed, pool)
         itemsize = at_least_float32(next(model.parameters()).dtype).itemsize
 
         def affordable_rows(candidates: int) -> int:
             wanted = int(np.clip(_ROWS_PER_WEIGHT * count, *_ROWS))
-            return min(wanted, limit // 2 // (itemsize * candidates))
+            return min(wanted, budget.SELECTOR_PIVOTS.of(limit) // (itemsize * candidates))
 
         candidates = scorer.subnet
         few = len(candidates) <= max(_ALL_ARE_CANDIDATES, 5 * count)
         if not few or affordable_rows(len(candidates)) < _LEAST_ROWS:
-            sensitivity, gain = scorer.both(aimed, 50)
-            for own, place in zip(sensitivity, gain, strict=True):  # it held the curvature
-                _to_gain(own, place, precision)
+            sensitivity, gain = _sensitivity_and_gain(scorer, inputs, precision)
             chosen = _candidates(task, scorer, sensitivity, gain, count)
             if affordable_rows(len(chosen)) < _LEAST_ROWS:
                 products = partial(map, np.multiply, sensitivity, gain)
@@ -101,18 +106,23 @@ class Greedy(DataSelector):
             candidates = Subnet.from_indices(model, chosen)
             del sensitivity, gain
 
-        sampler = RowSampler(task, candidates, seed + 2, limit // 3)
+        sampler = RowSampler(task, candidates, seed + 2, budget.SELECTOR_ROWS.of(limit))
         sampler.differentiator.knowledge.learn_from(scorer.sampler.differentiator.knowledge)
-        curvature, target = _matrices(sampler, aimed, affordable_rows(len(candidates)) // 3)
-        step = task.progress.stage(100, count)
+        curvature, target = _matrices(sampler, inputs, affordable_rows(len(candidates)) // 3)
+        step = task.progress.stage(until=100, steps=count)
         columns = greedy_columns(curvature.div_(precision**0.5), target, count, step)
         return Subnet.from_indices(model, np.sort(candidates.indices.numpy()[columns]))
 
 
-def _to_gain(sensitivity: np.ndarray, curvature: np.ndarray, precision: float) -> None:
-    """In place of `curvature`. A table's unseen rows are not written to, and so take no memory."""
-    for own, place in zip(*(in_pieces([each]) for each in (sensitivity, curvature)), strict=True):
-        np.divide(own, place + precision, out=place, where=own + place > 0)
+def _sensitivity_and_gain(
+    scorer: Scorer, inputs: Subsample, precision: float
+) -> tuple[Scores, Scores]:
+    """A weight's gain is the variance that it would add alone: sensitivity over precision."""
+    sensitivity, curvature = scorer.both(inputs, until=50)
+    for top, bottom in zip(short_views(sensitivity), short_views(curvature), strict=True):
+        # In place. A table's unseen rows are not written to, and so take no memory.
+        np.divide(top, bottom + precision, out=bottom, where=top + bottom > 0)
+    return sensitivity, curvature
 
 
 def _subsample_of(inputs: Inputs | Data, task: SelectionTask) -> Subsample:
@@ -134,38 +144,40 @@ def _candidates(
     task: SelectionTask, scorer: Scorer, sensitivity: Scores, gain: Scores, count: int
 ) -> np.ndarray:
     """The best by gain alone miss weights that the data pins down singly but not together."""
-    each = min(len(scorer.subnet), max(2 * count, _ALL_ARE_CANDIDATES // 2))
-    found = [scorer.largest(lambda: gain, each), scorer.largest(lambda: sensitivity, each)]
-    positions = last_layer(task.call, next(task.subsample.sample(2))[0])
-    last = [index for index, part in enumerate(scorer.parts) if part.position in positions]
-    if size := sum(len(gain[index]) for index in last):  # a quantised or frozen head has none
-        found.append(scorer.largest(lambda: (gain[i] for i in last), min(size, 2 * each), last))
-    return np.unique(np.concatenate(found))
+    size = min(len(scorer.subnet), max(2 * count, _ALL_ARE_CANDIDATES // 2))
+    best = [scorer.largest(lambda: gain, size), scorer.largest(lambda: sensitivity, size)]
+    batch, _ = next(task.subsample.sample(2))
+    positions = last_layer(task.call, batch)
+    last = {p: g for p, g in zip(scorer.parts, gain, strict=True) if p.position in positions}
+    if last:  # a quantised last layer, or one outside the pool, has no scores
+        from_last = min(sum(part.count for part in last), 2 * size)
+        best.append(scorer.largest(last.values, from_last, list(last)))
+    return np.unique(np.concatenate(best))
 
 
-def _matrices(sampler: RowSampler, aimed: Subsample, third: int) -> tuple[Tensor, Tensor]:
-    """Up to two thirds of the rows for the curvature, and one for the Jacobian."""
-    curvature, target = _Transposed(2 * third), _Transposed(third)
-    if aimed is sampler.task.subsample and sampler.exact_rows() <= third:
-        with closing(sampler.both(third, 90)) as mixable:
-            for rows, mixing in mixable:
-                target.add(block := rows.matrix())
+def _matrices(sampler: RowSampler, inputs: Subsample, third: int) -> tuple[Tensor, Tensor]:
+    """Up to two thirds of the rows for the curvature, and one for the Jacobian on `inputs`."""
+    curvature = _Transposed(2 * third)
+    target = _Transposed(third)
+    if inputs is sampler.task.subsample and sampler.exact_rows() <= third:
+        with closing(sampler.both(third, until=90)) as pieces:
+            for rows, mixing in pieces:
+                block = rows.matrix()
+                target.add(block)
                 by_position = block.unflatten(1, (mixing.shape[1], -1))
                 curvature.add(convert_like(mixing, block) @ by_position)
     else:
-        passes = sampler.curvature(2 * third, 75), sampler.jacobian(aimed, third, 90)
-        for matrix, pieces in zip((curvature, target), passes, strict=True):
-            with closing(pieces):
-                for rows in pieces:
-                    matrix.add(rows.matrix())
+        curvature.add_all(sampler.curvature(2 * third, until=75))
+        target.add_all(sampler.jacobian(inputs, third, until=90))
     return curvature.filled(), target.filled()
 
 
 class _Transposed:
-    """Rows, of which there are at most `most`, as (candidates, rows)."""
+    """Collects up to `most` rows in a matrix (candidates, rows)."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._count = most, 0
+        self._most = most
+        self._count = 0
         self._matrix: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
@@ -174,6 +186,11 @@ class _Transposed:
             self._matrix = rows.new_empty(rows.shape[1], self._most)
         self._matrix[:, self._count : self._count + len(rows)] = rows.T
         self._count += len(rows)
+
+    def add_all(self, pieces: Generator[Rows, None, None]) -> None:
+        with closing(pieces):
+            for rows in pieces:
+                self.add(rows.matrix())
 
     def filled(self) -> Tensor:
         assert self._matrix is not None

@@ -1,23 +1,26 @@
 """The last weight on the way to an output, in a model that has others."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..data.batches import Batch
 from ..model.calling import ModelCall
+from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..model.sandbox import sandboxed
 
 
 def last_weights(call: ModelCall, batch: Batch, among: Collection[int]) -> list[int]:
-    """Their positions, one for each head. None where the model's whole result is the output."""
+    """The position of each head's last weight, out of those `among`.
+
+    The list is empty if the model's whole result is the output, as the order of use then tells.
+    """
     if call.output.source is None and call.output.form is None:
         return []
     calls = [call] if call.output.form is None else map(call.for_view, call.output.views())
-    found = [_last_weight(each, batch, among) for each in calls]
-    return [position for position in found if position is not None]
+    positions = [_last_weight(head, batch, among) for head in calls]
+    return [position for position in positions if position is not None]
 
 
 def _last_weight(call: ModelCall, batch: Batch, among: Collection[int]) -> int | None:
@@ -26,22 +29,23 @@ def _last_weight(call: ModelCall, batch: Batch, among: Collection[int]) -> int |
     with sandboxed(call) as sandbox:
         positions = {id(sandbox.constants[position]): position for position in among}
 
-        def watch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def watch(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
             nonlocal step
-            result, step = func(*args, **kwargs), step + 1
-            given = _tensors([*args, *kwargs.values()])
-            uses = [(step, positions[id(each)]) for each in given if id(each) in positions]
-            if uses := uses + [latest[each] for each in given if each in latest]:
-                for each in _tensors([args[0] if func is Tensor.__setitem__ else result]):
-                    latest[each] = max(uses)
+            result = func(*args, **kwargs)
+            step += 1
+            operands = _tensors(*args, *kwargs.values())
+            uses = [(step, positions[id(t)]) for t in operands if id(t) in positions]
+            uses += [latest[tensor] for tensor in operands if tensor in latest]
+            if uses:
+                for tensor in _tensors(args[0] if func is Tensor.__setitem__ else result):
+                    latest[tensor] = max(uses)
             return result
 
         outputs = sandbox.run(batch[:2].to(sandbox.device), watch)
     return latest[outputs][1] if outputs in latest else None
 
 
-def _tensors(values: list[Any]) -> list[Tensor]:
-    flat = (
-        item for each in values for item in (each if isinstance(each, tuple | list) else [each])
-    )
-    return [item for item in flat if isinstance(item, Tensor)]
+def _tensors(*values: object) -> list[Tensor]:
+    """The tensors among the values, and directly inside those that are tuples or lists."""
+    sequences = (value if isinstance(value, tuple | list) else [value] for value in values)
+    return [item for sequence in sequences for item in sequence if isinstance(item, Tensor)]

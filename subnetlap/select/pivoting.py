@@ -20,40 +20,49 @@ _MOST_PER_ROUND = 128
 
 
 def greedy_columns(curvature: Tensor, target: Tensor, count: int, step: Step) -> np.ndarray:
-    """`count` candidates, from Aᵀ (candidates, n) and Jᵀ (candidates, m). Overwrites both."""
+    """Choose `count` candidates from Aᵀ (candidates, n) and Jᵀ (candidates, m), ruining both."""
     taken = np.zeros(len(curvature), dtype=bool)
     per_round = int(np.clip(count // _LEAST_ROUNDS, 1, _MOST_PER_ROUND))
     width = int(np.clip(_SHORTLIST_PER_PICK * per_round, *_SHORTLIST))
-    while (left := count - int(taken.sum())) > 0:
+    left = count
+    while left > 0:
         gains = target.norm(dim=1).square() / (1 + curvature.norm(dim=1).square())
         order = np.argsort(np.where(taken, 1, -gains.to(CPU).numpy()), kind="stable")
-        shortlist = order[: min(width, len(taken) - int(taken.sum()))]
-        everyone = len(shortlist) + taken.sum() == len(taken)
+        untaken = len(taken) - (count - left)
+        shortlist = order[: min(width, untaken)]
+        to_pick = left if untaken <= width else min(left, per_round)
         rows = torch.from_numpy(shortlist).to(curvature.device)
-        picks = _within(curvature[rows], target[rows], left if everyone else min(left, per_round))
+        picks = _within(curvature[rows], target[rows], to_pick)
         taken[shortlist[picks]] = True
         step(len(picks))
-        if len(picks) < left:
+        left -= len(picks)
+        if left:
             _condition(curvature, target, rows[picks])
     return np.flatnonzero(taken)
 
 
 def _within(curvature: Tensor, target: Tensor, count: int) -> list[int]:
     """Exact greedy steps among a few candidates, by a pivoted Cholesky on their small matrices."""
-    curvature, target = to_float64(curvature), to_float64(target)
-    precision, overlap = (curvature @ curvature.T).to(CPU), (target @ target.T).to(CPU)
+    precision = _gram_on_host(curvature)
+    overlap = _gram_on_host(target)
     precision.diagonal().add_(1)
     picks: list[int] = []
     for _ in range(count):
         gains = overlap.diagonal() / precision.diagonal().clamp(min=1)
         gains[picks] = -torch.inf
-        picks.append(best := int(gains.argmax()))
+        best = int(gains.argmax())
+        picks.append(best)
         column = precision[best].clone()
         slope = column / column[best].clamp(min=1)
         shared = overlap[best] - overlap[best, best] / 2 * slope
         overlap.addr_(slope, shared, alpha=-1).addr_(shared, slope, alpha=-1)
         precision.addr_(slope, column, alpha=-1)
     return picks
+
+
+def _gram_on_host(rows: Tensor) -> Tensor:
+    rows = to_float64(rows)
+    return (rows @ rows.T).to(CPU)
 
 
 def _condition(curvature: Tensor, target: Tensor, picks: Tensor) -> None:

@@ -10,30 +10,31 @@ Step = Callable[[int], None]  # to call with the number of a stage's steps that 
 
 
 class Progress:
-    """It counts percent, as the stages' sizes are known only once the data has been read."""
+    """A bar that counts percent, as the stages' sizes are known only once the data is read."""
 
     def __init__(self, shown: bool | None) -> None:
         self._bar: tqdm[object] = progress_bar("Select", 100, shown, unit="%")
         self._percent = 0
 
     def stage(self, until: int, steps: int | None) -> Step:
-        """The next stage ends at `until` percent. With no number of `steps` it never quite does."""
-        start, done = self._percent, 0
+        """Begin a stage that ends at `until` percent, or with no number of `steps` nears it."""
+        start = self._percent
+        done = 0
 
         def step(count: int) -> None:
             nonlocal done
             done += count
             share = min(1, done / steps) if steps else done / (done + 10_000)
-            self._reach(start + int(share * (until - start)))
+            self.reach(start + int(share * (until - start)))
 
         return step
 
-    def close(self, finished: bool) -> None:
-        if finished:
-            self._reach(100)
+    def close(self) -> None:
+        """Leave the bar where it is."""
         self._bar.close()
 
-    def _reach(self, percent: int) -> None:
+    def reach(self, percent: int) -> None:
+        """Move the bar on to `percent`, and never back."""
         if percent > self._percent:
             self._bar.update(percent - self._percent)
             self._percent = percent

@@ -4,22 +4,21 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..errors import SubnetlapError
-from ..support.devices import CPU, require_values, widen
+from ..support.devices import CPU, require_values
 
-_SLAB = 2**22
 _SHORT = 2**18  # scores that stay in the cache
 
 # Gives the scores of all weights in order, in pieces, each time that it is called.
-Scores = Callable[[], Iterable[np.ndarray]]
+ScoreSource = Callable[[], Iterable[np.ndarray]]
 
 
-def check_size(n: Any) -> None:
+def check_size(n: object) -> None:
+    """Refuse a size that is neither a count nor a fraction."""
     count = isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) >= 1
     if not count and not (isinstance(n, float | np.floating) and 0 < n <= 1):
         raise SubnetlapError(
@@ -27,8 +26,8 @@ def check_size(n: Any) -> None:
         )
 
 
-def to_count(n: Any, total: int) -> int:
-    """A fraction rounds to the nearest count, halves up, and to at least one."""
+def to_count(n: int | float, total: int) -> int:
+    """Turn a size into a count out of `total`. A fraction rounds halves up, to at least one."""
     check_size(n)
     if not isinstance(n, numbers.Integral):
         return max(1, math.floor(Fraction(str(n)) * total + Fraction(1, 2)))
@@ -39,11 +38,8 @@ def to_count(n: Any, total: int) -> int:
     return int(n)
 
 
-def slabs(tensor: Tensor) -> Iterator[Tensor]:
-    return (widen(slab) for slab in tensor.detach().reshape(-1).split(_SLAB))
-
-
 def on_host(scores: Tensor, name: str) -> np.ndarray:
+    """The scores of the tensor `name` as an array, refusing any that are not finite."""
     require_values(name, scores)
     values = scores.to(CPU).numpy()
     if not np.isfinite(values).all():
@@ -51,10 +47,11 @@ def on_host(scores: Tensor, name: str) -> np.ndarray:
     return values
 
 
-def largest(scores: Scores, count: int) -> np.ndarray:
+def largest(scores: ScoreSource, count: int) -> np.ndarray:
     """The ascending indices of exactly `count` largest scores. Ties go to the lowest index."""
-    best, threshold = np.empty(0, dtype=np.float32), -np.inf
-    for piece in in_pieces(scores()):  # partitioning millions of equal scores would be slow
+    best = np.empty(0, dtype=np.float32)
+    threshold = -np.inf
+    for piece in short_views(scores()):  # partitioning millions of equal scores would be slow
         best = np.concatenate([best, piece[piece > threshold]])
         if len(best) >= 2 * count:
             best = np.partition(best, -count)[-count:]
@@ -63,20 +60,24 @@ def largest(scores: Scores, count: int) -> np.ndarray:
     return above(scores, best[0], ties=int((best == best[0]).sum()))
 
 
-def above(scores: Scores, threshold: Any, ties: int) -> np.ndarray:
+def above(scores: ScoreSource, threshold: float, ties: int) -> np.ndarray:
     """The indices of all scores above `threshold`, and of the first `ties` equal to it."""
-    found, offset = [], 0
-    for piece in in_pieces(scores()):
+    indices = []
+    offset = 0
+    for piece in short_views(scores()):
         chosen = piece > threshold
-        tied = np.flatnonzero(piece == threshold)[:ties] if ties else np.empty(0, dtype=np.intp)
-        chosen[tied] = True
-        found.append(np.flatnonzero(chosen) + offset)
-        ties, offset = ties - len(tied), offset + len(piece)
-    return np.concatenate(found)
+        if ties:
+            tied = np.flatnonzero(piece == threshold)[:ties]
+            chosen[tied] = True
+            ties -= len(tied)
+        indices.append(np.flatnonzero(chosen) + offset)
+        offset += len(piece)
+    return np.concatenate(indices)
 
 
-def in_pieces(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    return (each[at : at + _SHORT] for each in pieces for at in range(0, len(each), _SHORT))
+def short_views(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Cut arrays of scores into views that are short enough to stay in the cache."""
+    return (array[at : at + _SHORT] for array in arrays for at in range(0, len(array), _SHORT))
 
 
 def apportion(count: int, sizes: Sequence[int]) -> list[int]:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from ..errors import check_positive
 from ..subnet import Subnet
 from ..support.randomness import Seed, resolve_seed
 from .base import DataSelector, SelectionTask
@@ -21,9 +24,9 @@ class LargestGradient(DataSelector):
     seed: Seed = field(default=0, kw_only=True)
 
     def _select(self, task: SelectionTask) -> Subnet:
-        count, scorer = self._size(task.model), Scorer(task, resolve_seed(self.seed))
-        scorer.require(count)
-        scores = scorer.sensitivity(task.subsample, 95)
+        count = self._size(task.model)
+        scorer = Scorer(task, count, resolve_seed(self.seed))
+        scores = scorer.sensitivity(until=95)
         return Subnet.from_indices(task.model, scorer.largest(lambda: scores, count))
 
 
@@ -43,9 +46,14 @@ class LargestVariance(DataSelector):
     prior_precision: float | None = field(default=None, kw_only=True)
     seed: Seed = field(default=0, kw_only=True)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prior_precision is not None:
+            check_positive("prior_precision", self.prior_precision)
+
     def _select(self, task: SelectionTask) -> Subnet:
-        count, scorer = self._size(task.model), Scorer(task, resolve_seed(self.seed))
-        scorer.require(count)
-        curvature = scorer.curvature(95)
-        chosen = scorer.largest(lambda: (-each for each in curvature), count)
+        count = self._size(task.model)
+        scorer = Scorer(task, count, resolve_seed(self.seed))
+        curvature = scorer.curvature(until=95)
+        chosen = scorer.largest(lambda: map(np.negative, curvature), count)
         return Subnet.from_indices(task.model, chosen)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..jacobians.outer import OuterProducts, Sides
+from ..jacobians.outer import OuterProducts
 from ..jacobians.rows import Block, Factored, materialise
 from ..support.devices import convert_like
 from ..support.products import linear
@@ -16,36 +16,36 @@ _WIDE = 2**17  # weights, from which one example of a layer is work enough for a
 
 
 def is_looked_up(block: Block) -> TypeGuard[OuterProducts]:
-    """Whether it is a table's, and zero but in the rows of the examples' tokens."""
+    """Whether a block is an embedding's, and so zero but in the rows of the examples' tokens."""
     return isinstance(block, OuterProducts) and all(term.use.is_lookup for term in block.terms)
 
 
 def add_squares(block: Block, weights: Tensor, totals: Tensor) -> None:
-    """totals (n, count) += weights (n, examples) · each example's squared rows, summed."""
+    """Add each example's squared rows to `totals` (n, count), under `weights` (n, examples)."""
     weights = convert_like(weights, totals)
     if is_looked_up(block):
         return _add_lookups(block, weights, totals)
     if isinstance(block, OuterProducts) and not block.is_flat:
         return _add_layer(block, weights, totals)
-    if isinstance(block := materialise(block), Factored):
+    block = materialise(block)
+    if isinstance(block, Factored):
         units = block.cotangents.to(totals.dtype).square().sum(dim=1)
         return _add_outer(units, block.inputs.to(totals.dtype).square(), weights, totals)
-    examples, directions, count = block.values.shape
+    examples, directions, _ = block.values.shape
     step = max(256, _tile_elements(totals) // (examples * directions))
-    for columns in (slice(start, start + step) for start in range(0, count, step)):
-        squares = block.values[..., columns].to(totals.dtype).square()
-        totals[:, columns].addmm_(weights, squares.sum(dim=1))
+    for values, tile in zip(block.values.split(step, 2), totals.split(step, 1), strict=True):
+        tile.addmm_(weights, values.to(totals.dtype).square().sum(dim=1))
     return None
 
 
 def _add_outer(left: Tensor, right: Tensor, weights: Tensor, totals: Tensor) -> None:
     """For examples whose squared rows are `left` ⊗ `right`."""
-    for own, total in zip(weights, totals, strict=True):
-        total.view(left.shape[1], -1).addmm_(left.T * own, right)
+    for weighting, total in zip(weights, totals, strict=True):
+        total.view(left.shape[1], -1).addmm_(left.T * weighting, right)
 
 
 def _add_layer(products: OuterProducts, weights: Tensor, totals: Tensor) -> None:
-    """No example's whole gradient is ever formed."""
+    """For a whole layer, given by its two sides. No example's whole gradient is ever formed."""
     form = products.form
     is_matrix = len(form.shape) == 2 and form.groups == 1
     if is_matrix:
@@ -59,55 +59,57 @@ def _add_layer(products: OuterProducts, weights: Tensor, totals: Tensor) -> None
         if is_matrix and form.inputs_first:
             left, right = right, left
         directions = max(len(left), len(right))
-        own = weights[:, examples].repeat(1, directions)
+        by_row = weights[:, examples].repeat(1, directions)
         if is_matrix and totals.is_cpu and totals.shape[1] >= _WIDE:
-            sides = (side.expand(directions, *side.shape[1:]) for side in (left, right))
-            left, right = (side.flatten(0, 2) for side in sides)
-            _add_wide(left, right, own, sums[:, 0])
+            left = left.expand(directions, *left.shape[1:]).flatten(0, 2)
+            right = right.expand(directions, *right.shape[1:]).flatten(0, 2)
+            _add_wide(left, right, by_row, sums[:, 0])
             continue
-        step = max(16, _tile_elements(totals) // (own.shape[1] * form.groups * right.shape[4]))
-        for units in (slice(start, start + step) for start in range(0, left.shape[4], step)):
-            squares = (left[..., units].mT @ right).square_()
-            flat = squares.view(own.shape[1], -1)
+        row_count = by_row.shape[1]
+        step = max(16, _tile_elements(totals) // (row_count * form.groups * right.shape[4]))
+        for units, tile in zip(left.split(step, dim=4), sums.split(step, dim=2), strict=True):
+            squares = (units.mT @ right).square_().view(row_count, -1)
             if form.groups == 1:
-                sums[:, 0, units].flatten(1).addmm_(own, flat)
+                tile[:, 0].flatten(1).addmm_(by_row, squares)
             else:
-                sums[:, :, units] += (own @ flat).view(-1, *squares.shape[2:])
+                tile += (by_row @ squares).view(tile.shape)
     if not is_matrix:
         totals += form.to_flat(sums)
 
 
 def _add_wide(left: Tensor, right: Tensor, weights: Tensor, sums: Tensor) -> None:
-    """The sides are (rows, T, n). Padding is left out, as are the tokens that no head reads."""
+    """For a large matrix on a CPU, with sides (rows, T, n). Positions with zeros are left out."""
     busy = left.any(dim=(0, 2)) & right.any(dim=(0, 2))
     if not busy.all():
-        left, right = left[:, busy], right[:, busy]
+        left = left[:, busy]
+        right = right[:, busy]
     if left.shape[1] <= 1:
         return _add_outer(left.sum(dim=1).square(), right.sum(dim=1).square(), weights, sums)
-    if spare := -left.shape[1] % 16:  # so that the products have few shapes
+    spare = -left.shape[1] % 16  # so that the products have few shapes
+    if spare:
         left, right = (F.pad(side, (0, 0, 0, spare)) for side in (left, right))
     step = 2 ** (max(32, _tile_elements(sums) // right.shape[2]).bit_length() - 1)
     factors = weights.T.tolist()
     for units, tiles in zip(left.mT.split(step, dim=1), sums.split(step, dim=1), strict=True):
-        for own, inputs, own_factors in zip(units.contiguous(), right.mT, factors, strict=True):
-            gradient = linear(own, inputs)
-            for tile, factor in zip(tiles, own_factors, strict=True):
+        for deltas, inputs, row_factors in zip(units.contiguous(), right.mT, factors, strict=True):
+            gradient = linear(deltas, inputs)
+            for tile, factor in zip(tiles, row_factors, strict=True):
                 tile.addcmul_(gradient, gradient, value=factor)
     return None
 
 
 def _add_lookups(products: OuterProducts, weights: Tensor, totals: Tensor) -> None:
-    """Only the rows of an example's own tokens are touched."""
+    """For an embedding. Only the rows of an example's own tokens are touched."""
     table = totals.view(len(totals), *products.form.shape)
     for examples in products.slices():
-        terms: list[Sides] = list(products.sides(examples, products.form, with_bias=False))
+        terms = list(products.sides(examples, products.form, with_bias=False))
         tokens = torch.cat([term.inputs for term in terms], dim=3)[0, :, 0]
         cotangents = torch.cat([term.cotangents for term in terms], dim=3)[:, :, 0].to(totals.dtype)
         same = (tokens.unsqueeze(2) == tokens.unsqueeze(1)).to(totals.dtype)
         # Each of a token's places gets the whole row, and so a share of its square.
         squares = (same @ cotangents).square_().sum(dim=0) / same.sum(dim=2, keepdim=True)
-        for own, total in zip(weights[:, examples], table, strict=True):
-            total.index_add_(0, tokens.flatten(), (own[:, None, None] * squares).flatten(0, 1))
+        for weighting, total in zip(weights[:, examples, None, None], table, strict=True):
+            total.index_add_(0, tokens.flatten(), (weighting * squares).flatten(0, 1))
 
 
 def _vectors(side: Tensor, order: int, like: Tensor) -> Tensor:

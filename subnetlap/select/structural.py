@@ -1,11 +1,9 @@
 """Selectors that look at the model's structure, not at its values."""
 
 import difflib
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +13,7 @@ from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..model.calling import ModelCall
 from ..model.fingerprint import bare_name
+from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..model.sandbox import Sandbox, sandboxed
 from ..subnet import Subnet, of_tensors, parameter_shapes, quantised_hint, weight_count
 from ..support.lock import locked
@@ -40,10 +39,9 @@ class Random(Selector):
 
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:
-        model = task.model
-        total = weight_count(model)
+        total = weight_count(task.model)
         drawn = generator(self.seed).choice(total, to_count(self.n, total), replace=False)
-        return Subnet.from_indices(model, np.sort(drawn))
+        return Subnet.from_indices(task.model, np.sort(drawn))
 
 
 @dataclass(frozen=True, init=False)
@@ -100,7 +98,8 @@ class Trainable(Selector):
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:
         parameter_shapes(task.model)
-        if not (positions := trainable_positions(task.model)):
+        positions = trainable_positions(task.model)
+        if not positions:
             raise SubnetlapError(
                 "No weight of the model requires gradients; call requires_grad_(True) on those "
                 "that were trained, or select them with Named."
@@ -109,6 +108,7 @@ class Trainable(Selector):
 
 
 def trainable_positions(model: nn.Module) -> list[int]:
+    """The positions in `model.parameters()` of the tensors that require gradients."""
     weights = enumerate(model.parameters())
     return [position for position, weight in weights if weight.requires_grad and weight.numel()]
 
@@ -126,43 +126,46 @@ class LastLayer(Selector):
 
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:
-        model = task.model
-        parameter_shapes(model)
+        parameter_shapes(task.model)
         batch = None if task.open_stream is None else task.stream.peek()
-        return of_tensors(model, last_layer(task.call, batch))
+        return of_tensors(task.model, last_layer(task.call, batch))
 
 
 def last_layer(call: ModelCall, batch: Batch | None) -> list[int]:
-    """The positions of its tensors in `model.parameters()`."""
+    """The positions in `model.parameters()` of the last layer's tensors, or of each head's."""
     model = call.model
     positions = {id(weight): position for position, weight in enumerate(model.parameters())}
     layers = [sorted({positions[id(w)] for w in layer.parameters()}) for layer in _layers(model)]
-    owners = {position: layer for layer in layers for position in layer}
-    if batch is not None and (found := last_weights(call, batch, owners)):
-        return sorted({position for last in found for position in owners[last]})
+    layer_of = {position: layer for layer in layers for position in layer}
+    lasts = [] if batch is None else last_weights(call, batch, layer_of)
+    if lasts:
+        return sorted({position for last in lasts for position in layer_of[last]})
     with sandboxed(call) as sandbox:
         order = _traced_order(sandbox) if batch is None else observed_order(sandbox, batch)
-    return next(
-        (owners[position] for position in reversed(order) if position in owners), layers[-1]
-    )
+    used = [layer_of[position] for position in order if position in layer_of]
+    return (used or layers)[-1]
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:
     """The innermost modules with parameters. A parametrisation belongs to its layer."""
     children = [child for name, child in module.named_children() if name != "parametrizations"]
     inner = [layer for child in children for layer in _layers(child)]
-    return inner or ([module] if next(module.parameters(), None) is not None else [])
+    if inner or next(module.parameters(), None) is None:
+        return inner
+    return [module]
 
 
 def observed_order(sandbox: Sandbox, batch: Batch) -> list[int]:
+    """The weights' positions, in the order in which a pass on two examples uses them."""
     positions = {id(weight): position for position, weight in enumerate(sandbox.constants)}
     order: list[int] = []
 
-    def watch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def watch(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size):
-            flat = [x for a in (*args, *kwargs.values()) for x in (a if type(a) is list else [a])]
-            order.extend(positions[id(item)] for item in flat if id(item) in positions)
+            for value in (*args, *kwargs.values()):
+                items = value if type(value) is list else [value]
+                order.extend(positions[id(item)] for item in items if id(item) in positions)
         return result
 
     sandbox.run(batch[:2].to(sandbox.device), watch)
@@ -170,12 +173,12 @@ def observed_order(sandbox: Sandbox, batch: Batch) -> list[int]:
 
 
 def _traced_order(sandbox: Sandbox) -> list[int]:
+    """`observed_order` with no data, or nothing if the model cannot be traced."""
     positions = {id(weight): position for position, weight in enumerate(sandbox.constants)}
     named = list(sandbox.model.named_parameters(remove_duplicate=False))
     with suppress(Exception), torch.random.fork_rng([]):  # symbolic tracing fails in many ways
         nodes = torch.fx.Tracer().trace(sandbox.model).nodes
         used = [f"{node.target}." for node in nodes if node.op in ("call_module", "get_attr")]
-        return [
-            positions[id(w)] for path in used for name, w in named if f"{name}.".startswith(path)
-        ]
+        weights = [w for path in used for name, w in named if f"{name}.".startswith(path)]
+        return [positions[id(weight)] for weight in weights]
     return []

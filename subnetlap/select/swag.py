@@ -1,5 +1,6 @@
 """Selection by how far each weight wanders under further SGD."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -46,36 +47,34 @@ class Swag(DataSelector):
     def _select(self, task: SelectionTask) -> Subnet:
         count = self._size(task.model)
         with sandboxed(task.call) as sandbox:
-            spreads = self._spreads(task, sandbox)
-        if not all(spread.isfinite().all() for spread in spreads.values()):
+            squares = self._squared_deviations(task, sandbox)
+        if not all(total.isfinite().all() for total in squares.values()):
             raise SubnetlapError(f"Swag's SGD diverged; lower learning_rate={self.learning_rate}.")
-        scores = [
-            on_host(spreads[position].flatten(), name)
-            if position in spreads
-            else np.full(w.numel(), -1.0)
-            for position, (name, w) in enumerate(task.model.named_parameters())
-        ]
+        scores = []
+        for position, (name, weight) in enumerate(task.model.named_parameters()):
+            if position in squares:
+                scores.append(on_host(squares[position].flatten(), name))
+            else:
+                scores.append(np.full(weight.numel(), -1.0))
         return Subnet.from_indices(task.model, largest(lambda: scores, count))
 
-    def _spreads(self, task: SelectionTask, sandbox: Sandbox) -> dict[int, Tensor]:
-        """Sums of squared deviations from the mean, by Welford's update."""
-        floats = [
-            (i, weight) for i, weight in enumerate(sandbox.constants) if is_plain_float(weight)
-        ]
-        copies = {position: weight.detach().clone().requires_grad_() for position, weight in floats}
-        means = {position: torch.zeros_like(widen(weight)) for position, weight in floats}
-        spreads = {position: torch.zeros_like(mean) for position, mean in means.items()}
+    def _squared_deviations(self, task: SelectionTask, sandbox: Sandbox) -> dict[int, Tensor]:
+        """By position, the snapshots' summed squares about their mean, by Welford's update."""
+        floats = {at: w for at, w in enumerate(sandbox.constants) if is_plain_float(w)}
+        copies = {at: weight.detach().clone().requires_grad_() for at, weight in floats.items()}
+        means = {at: torch.zeros_like(widen(weight)) for at, weight in floats.items()}
+        squares = {at: torch.zeros_like(mean) for at, mean in means.items()}
         optimiser = torch.optim.SGD(copies.values(), lr=self.learning_rate, momentum=0.9)
-        batches, spec = self._batches(task), task.spec
+        batches = self._batches(task)
+        spec = task.spec
         total = self.snapshots * self.steps_between * min(self.batch_size, len(task.subsample))
-        step = task.progress.stage(100, total)
+        step = task.progress.stage(until=100, steps=total)
         with sandbox.weights(copies):
             for snapshot in range(1, self.snapshots + 1):
                 for batch in islice(batches, self.steps_between):
                     outputs = to_float64(sandbox.run(batch.to(sandbox.device)))
-                    spec, layout = spec.for_outputs(
-                        task.call.shape_for(batch, outputs), batch.targets
-                    )
+                    shape = task.call.shape_for(batch, outputs)
+                    spec, layout = spec.for_outputs(shape, batch.targets)
                     targets = spec.likelihood.labels.fold(batch, layout).to(outputs.device)
                     loss = -spec.likelihood.log_prob(layout.fold(outputs), targets).mean()
                     optimiser.zero_grad()
@@ -85,22 +84,19 @@ class Swag(DataSelector):
                 for position, weight in copies.items():
                     change = weight.detach() - means[position]
                     means[position] += change / snapshot
-                    spreads[position] += change.square() * (1 - 1 / snapshot)
-        return spreads
+                    squares[position] += change.square() * (1 - 1 / snapshot)
+        return squares
 
     def _batches(self, task: SelectionTask) -> Iterator[Batch]:
-        rng, groups = (
-            generator(self.seed),
-            [group for group, _ in task.subsample.sample(len(task.subsample))],
-        )
+        """Shuffled batches of the subsample, epoch after epoch."""
+        rng = generator(self.seed)
+        groups = [group for group, _ in task.subsample.sample(len(task.subsample))]
         while True:
-            epoch = [
-                (group, rows.tolist())
-                for group in groups
-                for rows in np.array_split(
-                    rng.permutation(len(group)), -(-len(group) // self.batch_size)
-                )
-            ]
+            epoch = []
+            for group in groups:
+                count = math.ceil(len(group) / self.batch_size)
+                for rows in np.array_split(rng.permutation(len(group)), count):
+                    epoch.append((group, rows.tolist()))
             for index in rng.permutation(len(epoch)):
-                group, rows = epoch[index]
-                yield group[rows]
+                group, members = epoch[index]
+                yield group[members]

@@ -1,6 +1,6 @@
 """Selectors that rank the weights by their values."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from ..errors import SubnetlapError
 from ..model.fingerprint import bare_name
 from ..subnet import Subnet, weight_count
-from ..support.devices import to_float64
+from ..support.devices import to_float64, widen
 from ..support.lock import locked
 from .base import SelectionTask, Selector
-from .ranking import above, apportion, check_size, largest, on_host, slabs, to_count
+from .ranking import above, apportion, check_size, largest, on_host, to_count
 
+_SLAB = 2**22  # weights that are scored at once
+
+# From a tensor's name and values to its scores, a slab at a time.
 _Score = Callable[[str, Tensor], Iterator[np.ndarray]]
 
 
@@ -39,7 +42,8 @@ class LargestMagnitude(Selector):
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:
         model = task.model
-        if self.n is not None:
+        if self.threshold is None:
+            assert self.n is not None
             return _globally(model, self.n, _magnitudes)
         scores = partial(_all_scores, model, _magnitudes)
         indices = above(scores, self.threshold, ties=weight_count(model))
@@ -66,8 +70,7 @@ class LayerWise(Selector):
 
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:
-        model = task.model
-        return _per_tensor(model, self.n, _magnitudes)
+        return _per_tensor(task.model, self.n, _magnitudes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +93,9 @@ class LargestUpdate(Selector):
 
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:
-        model = task.model
-        state = (
-            self.reference.state_dict() if isinstance(self.reference, nn.Module) else self.reference
-        )
+        state = self.reference
+        if isinstance(state, nn.Module):
+            state = state.state_dict()
         if not isinstance(state, Mapping):
             raise SubnetlapError(
                 f"reference must be a model or a state dict, not {type(state).__name__}."
@@ -103,21 +105,26 @@ class LargestUpdate(Selector):
         def movement(name: str, weight: Tensor) -> Iterator[np.ndarray]:
             before = state.get(name, bare.get(bare_name(name)))
             if before is None or before.shape != weight.shape:
-                found = "no such tensor" if before is None else f"shape {tuple(before.shape)}"
+                has = "no such tensor" if before is None else f"shape {tuple(before.shape)}"
                 raise SubnetlapError(
-                    f"{name} has shape {tuple(weight.shape)}, but the reference has {found}; "
+                    f"{name} has shape {tuple(weight.shape)}, but the reference has {has}; "
                     "give a reference of the same architecture."
                 )
-            for now, then in zip(slabs(weight), slabs(before), strict=True):
+            for now, then in zip(_slabs(weight), _slabs(before), strict=True):
                 if then.dtype == torch.float64:  # which the weight's device may lack
                     now = to_float64(now)
                 yield on_host((now - then.to(now.device)).abs(), name)
 
-        return (_per_tensor if self.layerwise else _globally)(model, self.n, movement)
+        take_largest = _per_tensor if self.layerwise else _globally
+        return take_largest(task.model, self.n, movement)
+
+
+def _slabs(tensor: Tensor) -> Iterator[Tensor]:
+    return map(widen, tensor.detach().reshape(-1).split(_SLAB))
 
 
 def _magnitudes(name: str, weight: Tensor) -> Iterator[np.ndarray]:
-    return (on_host(slab.abs(), name) for slab in slabs(weight))
+    return (on_host(slab.abs(), name) for slab in _slabs(weight))
 
 
 def _all_scores(model: nn.Module, score: _Score) -> Iterator[np.ndarray]:
@@ -131,13 +138,14 @@ def _globally(model: nn.Module, n: int | float, score: _Score) -> Subnet:
 
 def _per_tensor(model: nn.Module, n: int | float, score: _Score) -> Subnet:
     count = to_count(n, weight_count(model))
-    named: Sequence[tuple[str, Tensor]] = list(model.named_parameters())
+    named = list(model.named_parameters())
     shares = apportion(count, [weight.numel() for _, weight in named])
-    found, offset = [], 0
+    indices = []
+    offset = 0
     for (name, weight), share in zip(named, shares, strict=True):
         if share:
-            found.append(largest(partial(score, name, weight), share) + offset)
+            indices.append(largest(partial(score, name, weight), share) + offset)
         else:
             next(score(name, weight), None)  # a tensor without a share must still be valid
         offset += weight.numel()
-    return Subnet.from_indices(model, np.concatenate(found))
+    return Subnet.from_indices(model, np.concatenate(indices))

@@ -46,7 +46,7 @@ def test_both_scores_match_the_oracle(classes, by_layer, wide, monkeypatch):
 
     class Scores(Greedy):
         def _select(self, task):
-            found.extend(scoring.Scorer(task, 0).both(task.subsample, 100))
+            found.extend(scoring.Scorer(task, 1, 0).both(task.subsample, 100))
 
     with seeded(0):
         model, x = Text(classes).double(), torch.randint(7, (6, 5))
