@@ -153,13 +153,17 @@ def known_size(selector: Selector, model: nn.Module) -> int | None:
 
 
 @dataclass(frozen=True, eq=False)
-class DataSelector(Selector):
-    """A selector that takes `n` weights by what they do on the task's subsample."""
+class SizedSelector(Selector):
+    """A selector that takes `n` weights: a count, or a fraction of all."""
 
     n: int | float
 
     def __post_init__(self) -> None:
         check_size(self.n)
+
+
+class DataSelector(SizedSelector):
+    """A selector that takes its weights by what they do on the task's subsample."""
 
     def _size(self, model: nn.Module) -> int:
         return to_count(self.n, weight_count(model))

@@ -1,7 +1,6 @@
 """The default selector: the weights that carry the most predictive variance together."""
 
 import numbers
-from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 
 from ..data.subsample import Subsample
 from ..errors import SubnetlapError, check_positive
-from ..jacobians.rows import Rows
 from ..subnet import Subnet, bind, weight_count
 from ..support import budget
 from ..support.devices import at_least_float32, convert_like
@@ -20,7 +18,7 @@ from ..types import Data, Inputs
 from .base import SUBSAMPLE_EXAMPLES, DataSelector, SelectionTask, Selector
 from .pivoting import greedy_columns
 from .ranking import short_views, to_count
-from .sampled_rows import RowSampler
+from .sampled_rows import Pieces, RowSampler
 from .scoring import Scorer, Scores
 from .structural import last_layer
 
@@ -181,18 +179,21 @@ class _Transposed:
         self._matrix: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
+        """Append rows (..., candidates)."""
         rows = rows.flatten(0, -2)
         if self._matrix is None:
             self._matrix = rows.new_empty(rows.shape[1], self._most)
         self._matrix[:, self._count : self._count + len(rows)] = rows.T
         self._count += len(rows)
 
-    def add_all(self, pieces: Generator[Rows, None, None]) -> None:
+    def add_all(self, pieces: Pieces) -> None:
+        """Append all the rows of a pass."""
         with closing(pieces):
             for rows in pieces:
                 self.add(rows.matrix())
 
     def filled(self) -> Tensor:
+        """The part of the matrix that was written to, which must be finite."""
         assert self._matrix is not None
         matrix = self._matrix[:, : self._count]
         if not matrix.sum().isfinite():

@@ -24,6 +24,8 @@ from .base import SelectionTask
 
 _MOST_DRAWS = 32  # for one example; with few large images, each is a costly pass
 
+Pieces = Generator[Rows, None, None]
+
 # Gives a chunk's directions. The number says how many random signs earlier examples have used.
 _Chooser = Callable[[Linearisation, Outputs, int], Directions]
 
@@ -45,20 +47,13 @@ class RowSampler:
             task.call, subnet, task.engine, max(1, limit), by_layer=by_layer
         )
 
-    def curvature(self, most_rows: int, until: int) -> Generator[Rows, None, None]:
+    def curvature(self, most_rows: int, until: int) -> Pieces:
         """Rows of the GGN, with its noise and temperature."""
-        sample = self.task.subsample
-        with closing(self._chunks(sample, most_rows, until, _curvature_directions)) as chunks:
-            for chunk in chunks:
-                yield from chunk.pieces()
+        return _rows_of(self._chunks(self.task.subsample, most_rows, until, _curvature_directions))
 
-    def jacobian(
-        self, sample: Subsample, most_rows: int, until: int
-    ) -> Generator[Rows, None, None]:
+    def jacobian(self, sample: Subsample, most_rows: int, until: int) -> Pieces:
         """Rows of the mean of JᵀJ over `sample`, with logits centred over the classes."""
-        with closing(self._chunks(sample, most_rows, until, _jacobian_directions)) as chunks:
-            for chunk in chunks:
-                yield from chunk.pieces()
+        return _rows_of(self._chunks(sample, most_rows, until, _jacobian_directions))
 
     def both(self, most_rows: int, until: int) -> Generator[tuple[Rows, Tensor], None, None]:
         """`jacobian` and `curvature` from one pass, along exact directions.
@@ -129,6 +124,12 @@ class RowSampler:
                     yield chunk
                     step(len(chunk.outputs))
                 drawn += len(batch) * group.spec.draws(layout)
+
+
+def _rows_of(chunks: Generator[LinearChunk, None, None]) -> Pieces:
+    with closing(chunks):
+        for chunk in chunks:
+            yield from chunk.pieces()
 
 
 def _weighted(

@@ -4,7 +4,7 @@ A weight's sensitivity is its mean squared Jacobian, and its curvature its entry
 diagonal.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import accumulate
 
@@ -14,15 +14,15 @@ from torch import Tensor
 
 from ..data.subsample import Subsample
 from ..errors import SubnetlapError
-from ..jacobians.rows import Block, Rows
+from ..jacobians.rows import Rows
 from ..subnet import Subnet, TensorPart, is_plain_float, of_tensors, parts_of, weight_count
 from ..support import budget
 from ..support.devices import CPU, at_least_float32
 from ..support.pages import mostly_zeros
 from .base import SelectionTask
 from .ranking import ScoreSource, largest
-from .sampled_rows import RowSampler
-from .squares import add_squares, is_looked_up
+from .sampled_rows import Pieces, RowSampler
+from .squares import add_squares
 
 # Scoring costs P multiplications or more for each row. These bound the rows for large and small P.
 _SCORING_WORK = 4e9
@@ -101,7 +101,7 @@ class Scorer:
             start += part.count
         return np.concatenate(indices)
 
-    def _squares(self, pieces: Generator[Rows, None, None]) -> Scores:
+    def _squares(self, pieces: Pieces) -> Scores:
         with closing(pieces):
             unweighted = ((r, torch.ones(1, r.examples, device=r.device)) for r in pieces)
             return self._summed(unweighted)[0]
@@ -111,7 +111,7 @@ class Scorer:
         totals: list[Tensor] = []
         for rows, weights in pieces:
             if not totals:
-                totals = [self._zeros(len(weights), p, block, rows.device) for p, block in rows]
+                totals = [self._zeros(len(weights), part, rows.device) for part in self.parts]
             for (part, block), total in zip(rows, totals, strict=True):
                 if part.position not in rows.unreached:
                     add_squares(block, weights, total)
@@ -124,12 +124,9 @@ class Scorer:
                 )
         return [list(scores) for scores in zip(*on_host, strict=True)]
 
-    def _zeros(self, count: int, part: TensorPart, block: Block, device: torch.device) -> Tensor:
+    def _zeros(self, count: int, part: TensorPart, device: torch.device) -> Tensor:
         dtype = at_least_float32(self._weights[part.position].dtype)
-        if device != CPU or is_looked_up(block):
-            return mostly_zeros((count, part.count), dtype, device)
-        # NumPy's zeros come in huge pages, which are quicker to write to for the first time.
-        return torch.from_numpy(np.zeros((count, part.count), f"f{dtype.itemsize}"))
+        return mostly_zeros((count, part.count), dtype, device)  # as an embedding's stay
 
 
 def _weightings(mixing: Tensor) -> Tensor:

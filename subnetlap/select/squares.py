@@ -1,7 +1,5 @@
 """Sums of squares down the columns of a block of rows, with several weightings of the examples."""
 
-from typing import TypeGuard
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,15 +13,10 @@ _TILE_ELEMENTS = 2**18  # of rows at once for each CPU thread, squared and summe
 _WIDE = 2**17  # weights, from which one example of a layer is work enough for a CPU
 
 
-def is_looked_up(block: Block) -> TypeGuard[OuterProducts]:
-    """Whether a block is an embedding's, and so zero but in the rows of the examples' tokens."""
-    return isinstance(block, OuterProducts) and all(term.use.is_lookup for term in block.terms)
-
-
 def add_squares(block: Block, weights: Tensor, totals: Tensor) -> None:
     """Add each example's squared rows to `totals` (n, count), under `weights` (n, examples)."""
     weights = convert_like(weights, totals)
-    if is_looked_up(block):
+    if isinstance(block, OuterProducts) and all(term.use.is_lookup for term in block.terms):
         return _add_lookups(block, weights, totals)
     if isinstance(block, OuterProducts) and not block.is_flat:
         return _add_layer(block, weights, totals)

@@ -18,24 +18,20 @@ from ..model.sandbox import Sandbox, sandboxed
 from ..subnet import Subnet, of_tensors, parameter_shapes, quantised_hint, weight_count
 from ..support.lock import locked
 from ..support.randomness import Seed, generator
-from .base import SelectionTask, Selector
+from .base import SelectionTask, Selector, SizedSelector
 from .lineage import last_weights
-from .ranking import check_size, to_count
+from .ranking import to_count
 
 
 @dataclass(frozen=True)
-class Random(Selector):
+class Random(SizedSelector):
     """`n` weights drawn uniformly, without repeats.
 
     >>> len(sl.select.Random(0.2)(nn.Linear(4, 3)))
     3
     """
 
-    n: int | float
     seed: Seed = 0
-
-    def __post_init__(self) -> None:
-        check_size(self.n)
 
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:

@@ -13,7 +13,7 @@ from ..model.fingerprint import bare_name
 from ..subnet import Subnet, weight_count
 from ..support.devices import to_float64, widen
 from ..support.lock import locked
-from .base import SelectionTask, Selector
+from .base import SelectionTask, Selector, SizedSelector
 from .ranking import above, apportion, check_size, largest, on_host, to_count
 
 _SLAB = 2**22  # weights that are scored at once
@@ -56,17 +56,12 @@ class LargestMagnitude(Selector):
 
 
 @dataclass(frozen=True)
-class LayerWise(Selector):
+class LayerWise(SizedSelector):
     """`n` weights in all: the largest magnitudes of each tensor, in proportion to its size.
 
     >>> len(sl.select.LayerWise(0.2)(nn.Linear(4, 3)))
     3
     """
-
-    n: int | float
-
-    def __post_init__(self) -> None:
-        check_size(self.n)
 
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:
@@ -74,7 +69,7 @@ class LayerWise(Selector):
 
 
 @dataclass(frozen=True, eq=False)
-class LargestUpdate(Selector):
+class LargestUpdate(SizedSelector):
     """The `n` weights that moved most from `reference`, a model or a state dict.
 
     With `layerwise`, each tensor gives a share in proportion to its size.
@@ -84,12 +79,8 @@ class LargestUpdate(Selector):
     5
     """
 
-    n: int | float
     reference: nn.Module | Mapping[str, Tensor] = field(repr=False)
     layerwise: bool = field(default=False, kw_only=True)
-
-    def __post_init__(self) -> None:
-        check_size(self.n)
 
     @locked()
     def _select(self, task: SelectionTask) -> Subnet:

@@ -31,15 +31,18 @@ class _Claim:
             yield
 
     def apply(self) -> None:
+        """Put the change in force."""
         self._in_force = self._inside_change()
         next(self._in_force)
 
     def undo(self) -> None:
+        """Undo the change, if it is in force."""
         # It is left running only in a forked child, by a thread that does not exist there.
         if self._in_force and getgeneratorstate(self._in_force) != GEN_RUNNING:
             self._in_force.close()
 
     def end(self) -> None:
+        """Undo the change for good, and release the lock if no other claim is left."""
         self.has_ended = True
         self.undo()
         if self in _claims:

@@ -34,6 +34,7 @@ class _Modes:
 
     @classmethod
     def current(cls) -> "_Modes":
+        """Read this thread's modes."""
         autocast = tuple(
             (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in _AUTOCAST_DEVICES
@@ -42,6 +43,7 @@ class _Modes:
         return cls(inference, torch.is_grad_enabled(), autocast, function_modes())
 
     def call(self, function: Callable[[], T]) -> T:
+        """Call `function` in these modes, and go back to the present ones."""
         before = _Modes.current()
         try:
             with torch.inference_mode(self.inference):
