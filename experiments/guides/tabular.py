@@ -1,5 +1,6 @@
 """docs/guides/tabular.md, as `python -m experiments.guides.tabular --data FOLDER`."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,11 +10,15 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import subnetlap as sl
-from experiments import datasets, guides
+from experiments.guides import runner
+from experiments.shared import datasets
 
 
-def follow(folder: Path, steps: int) -> Figure:
+def follow(options: argparse.Namespace) -> Figure:
     """Intervals for the strength of concrete, from a DataFrame."""
+    folder: Path = options.data
+    steps = 100 if options.quick else 2000
+
     features = ["cement", "slag", "ash", "water", "plasticiser", "gravel", "sand", "age"]
     table = datasets.read_table(folder / "standard/concrete/data/data.txt", columns=9)
     frame = pd.DataFrame(table.numpy(), columns=[*features, "strength"])
@@ -55,7 +60,7 @@ def follow(folder: Path, steps: int) -> Figure:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     data = "experiments/data/UCI_for_sharing in github.com/cambridge-mlg/DUN"
-    guides.run("guide-tabular", follow, data, (2000, 100), arguments)
+    runner.run("guide-tabular", follow, data, arguments)
 
 
 if __name__ == "__main__":

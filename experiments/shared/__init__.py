@@ -1,0 +1,1 @@
+"""What several experiments need: data, models, training, tables and the command line."""
