@@ -7,14 +7,11 @@ import torch
 from torch import nn
 
 from .data.batches import Adapter
-from .errors import (
-    check_choice,
-    check_count,
-    check_positive,
-)
+from .errors import check_choice, check_count, check_positive
 from .fitted import fitted_class
+from .fitting.arguments import FitArguments
 from .fitting.known_noise import with_noise
-from .fitting.steps import FitArguments, differentiator_for, run_fit
+from .fitting.steps import run_fit
 from .jacobians.planning.plan import check_engine
 from .laplace import Laplace
 from .likelihoods.registry import LikelihoodLike, resolve
@@ -22,6 +19,7 @@ from .model.calling import ModelCall
 from .model.output_reader import OutputLike, OutputReader
 from .model.roles import InputRoles
 from .posterior.curvature import CURVATURES, CurvatureSpec
+from .posterior.differentiation import differentiator_for
 from .posterior.prior import check_prior_values
 from .select.adapters import SubnetLike, as_selector
 from .storage import checkpoint
@@ -102,7 +100,7 @@ def fit(
     """
     ranks = Ranks(group, model)
 
-    def check() -> FitArguments:
+    def check_arguments() -> FitArguments:
         parameter_shapes(model)
         check_choice("structure", structure, ("auto", *STRUCTURES))
         check_choice("curvature", curvature, ("auto", *CURVATURES))
@@ -112,22 +110,18 @@ def fit(
         resolved = resolve(likelihood)
         call = resolved.labels.configure(ModelCall(model, adapter, output=OutputReader.of(output)))
         bound = None if clip is None else check_positive("clip", clip)
-        draws, limit = (
-            check_count("mc_samples", mc_samples),
-            check_limit(memory_limit),
-        )
+        draws = check_count("mc_samples", mc_samples)
+        stream = call.stream(data, check_limit(memory_limit), progress, ranks.real_examples(data))
+        resolved, stream = with_noise(resolved, noise_std, stream)
         kind = "ggn" if curvature == "auto" else curvature
-        stream = call.stream(data, limit, progress, ranks.real_examples(data))
-        noisy, stream = with_noise(resolved, noise_std, stream)
+        axis = cast("int | None", class_dim)  # a likelihood with heads takes the other forms apart
         return FitArguments(
             call=call,
             stream=stream,
             likelihood=likelihood,
             selector=None if subnet is None else as_selector(subnet),
-            curvature_is_given=curvature != "auto",
-            spec=CurvatureSpec(
-                noisy, kind, cast("int | None", class_dim), draws, resolve_seed(seed), bound
-            ),
+            spec=CurvatureSpec(resolved, kind, axis, draws, resolve_seed(seed), bound),
+            curvature=curvature,
             structure=structure,
             engine=engine,
             prior_precision=prior_precision,
@@ -137,7 +131,7 @@ def fit(
         )
 
     with own_modes():
-        state, differentiator = run_fit(ranks.together(check), ranks)
+        state, differentiator = run_fit(ranks.together(check_arguments), ranks)
     return Laplace(fitted_class(state)(state, differentiator, progress))
 
 

@@ -331,7 +331,7 @@ class Laplace:
 
         >>> laplace.save("posterior.safetensors")
         """
-        checkpoint.write(path, self._state, self._fitted.calibration)  # type: ignore[arg-type]
+        checkpoint.write(path, self._state, self._fitted.calibration)
 
     def __repr__(self) -> str:
         return describe(self._state, self._fitted.calibration)

@@ -123,7 +123,7 @@ class Fitted(ABC):
         """The same posterior on the device that its model has moved to."""
         with torch.inference_mode(False), locked():
             differentiator = self.differentiator.anew()
-            state, calibration = relocated(self.state, self.calibration, differentiator, device)  # type: ignore[arg-type]
+            state, calibration = relocated(self.state, self.calibration, differentiator, device)
         return replace(self, state=state, differentiator=differentiator, calibration=calibration)
 
     def with_state(self, state: FitState) -> Self:

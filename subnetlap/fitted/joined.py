@@ -10,7 +10,7 @@ from typing import Self
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.replay import Replay, ReplayedStream, replaying
-from ..fitting.steps import differentiator_for
+from ..posterior.differentiation import differentiator_for
 from ..prediction.views import ViewCalibrations, view_states
 from ..types import Data
 from .base import Fitted

@@ -1,1 +1,4 @@
-"""From data to a `FitState`: the defaults, the pass over the data, and later updates."""
+"""From data to a `FitState`.
+
+Start with `steps.run_fit` and `updating.update`. Both pass over their data with `adding.add_data`.
+"""

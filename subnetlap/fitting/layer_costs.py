@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..data.batches import Batch
 from ..jacobians.differentiator import Session
@@ -17,98 +17,106 @@ from ..structures.kron.sizes import FactorSize, block_size, side_sizes
 from ..subnet import TensorPart
 
 
-@dataclass(frozen=True)
+@dataclass
 class LayerCost:
-    """Of one module's tensors. Work is in multiply-adds for one example."""
+    """What one module's tensors would cost a fit. Work is in multiply-adds for one example."""
 
-    parts: Sequence[TensorPart]
-    forward: int = 0  # of the layer itself; a backward pass through it takes as many
-    inputs: int = 0  # to sum its input factor
-    cotangents: int = 0  # to sum the other one, for each direction
-    bytes: int = 0
+    parts: list[TensorPart] = field(default_factory=list)
+    forward: int = 0  # the layer's own work; a backward pass through it takes as much
+    inputs: int = 0  # the work of summing the factor of its inputs
+    cotangents: int = 0  # and that of summing the other factor, for each direction
+    bytes: int = 0  # of the factors
     is_slow: bool = False  # the layer-wise engine cannot take it, so it needs passes of its own
 
+    def add_factors(self, uses: Sequence[LayerUse]) -> None:
+        """Count the Kronecker factors of a weight that the pass has used in these ways."""
+        form = leading_form(uses)
+        left, right = side_sizes(form.outputs, form.inputs)
+        if all(use.is_lookup for use in uses):
+            right = FactorSize("diagonal", form.inputs, 1)
+        vectors = form.groups * sum(use.positions for use in uses)
+        products = form.groups * sum(use.positions for use in uses if not use.is_lookup)
+        self.forward += products * form.outputs * form.inputs
+        self.inputs += vectors * _work(right)
+        self.cotangents += vectors * _work(left)
+        self.bytes += form.groups * (left.bytes + right.bytes)
 
-def layer_costs(session: Session, batch: Batch) -> tuple[list[LayerCost], bool]:
-    """The modules that the pass uses, from the output backwards; and whether it may mask."""
-    probe = pick_probe(batch)[0][: 1 if session.profile(batch).branches else 2]
-    probe = probe.to(session.sandbox.device)
-    uses: defaultdict[int, list[LayerUse]] = defaultdict(list)
-    whole: defaultdict[int, int] = defaultdict(int)
+
+@dataclass(frozen=True)
+class ModelCosts:
+    """The costs of the modules that a pass uses, from the output backwards."""
+
+    layers: Sequence[LayerCost]
+    may_mask: bool  # if so, a fit takes one more backward pass, to find the padding
+
+    @property
+    def positions(self) -> set[int]:
+        """The positions in `model.parameters()` of the tensors that the pass used."""
+        return {part.position for layer in self.layers for part in layer.parts}
+
+
+def measure_costs(session: Session, batch: Batch) -> ModelCosts:
+    """Run one or two of the batch's examples, and work out each of the session's layers' cost."""
+    examples = 1 if session.profile(batch).branches else 2
+    probe = pick_probe(batch)[0][:examples].to(session.device)
+    # The work of forming a whole gradient for each direction, as for a weight that is normalised.
+    gradient_work: defaultdict[int, int] = defaultdict(int)
     if batch.is_whole:
-        typical, slow = session.whole.layer_uses(batch)
-        uses, masks = uses | typical, True
+        uses, slow = session.whole.layer_uses(batch)
+        masks = True
     else:
         outlines = session.profile(batch).outlines
         recording = Recording(session.sandbox, probe, session.parts, by_layer=True, single=outlines)
         slow = recording.uncovered | (AttributionGuard().check(recording) if len(probe) > 1 else {})
         masks = may_mask(recording.outputs)
+        uses = {use.part.position: [] for use in recording.uses}
         for use in recording.uses:
-            uses[use.part.position] += [use.reducer.layer] if use.reducer.layer else []
-        # A weight that is normalised, say, has its whole gradient formed for each direction.
+            if use.reducer.layer:
+                uses[use.part.position].append(use.reducer.layer)
         for feed in recording.feeds:
-            largest = max((use.part for use in feed.uses), key=lambda p: p.size)
-            whole[largest.position] += feed.reducer.work
+            largest = max((use.part for use in feed.uses), key=lambda part: part.size)
+            gradient_work[largest.position] += feed.reducer.work
+
     # A layer costs a backward pass down to its first use.
-    order = [*observed_order(session.sandbox, probe), *uses]
-    first = {position: rank for rank, position in reversed(list(enumerate(order)))}
-    modules: defaultdict[str, list[TensorPart]] = defaultdict(list)
-    used = (part for part in session.parts if part.position in uses or part.position in slow)
-    for part in sorted(used, key=lambda part: first.get(part.position, -1)):
-        modules[part.module or part.name].append(part)
-    steps = _steps(probe)
-    costs = [
-        _cost(
-            parts,
-            [uses[p.position] for p in parts],
-            [p for p in parts if p.position in slow],
-            steps,
-            sum(whole[p.position] for p in parts if p.position not in slow),
-        )
-        for parts in modules.values()
-    ]
-    return costs[::-1], masks
-
-
-def _cost(
-    parts: Sequence[TensorPart],
-    uses: Sequence[Sequence[LayerUse]],
-    slow: Sequence[TensorPart],
-    steps: int,
-    whole_gradients: int,
-) -> LayerCost:
-    forward, inputs, cotangents, size = whole_gradients, 0, whole_gradients, 0
-    for own in filter(None, uses):
-        form, positions = leading_form(own), sum(use.positions for use in own)
-        left, right = side_sizes(form.outputs, form.inputs)
-        if all(use.is_lookup for use in own):
-            right = FactorSize("diagonal", form.inputs, 1)
-        multiplied = sum(use.positions for use in own if not use.is_lookup)
-        forward += multiplied * form.groups * form.outputs * form.inputs
-        inputs += positions * form.groups * _work(right)
-        cotangents += positions * form.groups * _work(left)
-        size += form.groups * (left.bytes + right.bytes)
-    unseen = (part for part, own in zip(parts, uses, strict=True) if part in slow and not own)
-    forward += steps * sum(part.size for part in unseen if len(part.shape) > 1)
-    size = size or block_size(sum(part.count for part in parts)).bytes
-    return LayerCost(parts, forward, inputs, cotangents, size, bool(slow))
-
-
-def _steps(batch: Batch) -> int:
-    """A guess at how often a weight that no rule sees is applied: once a token, or once a pixel."""
-    x = batch.tensors[0]
-    if x.ndim > 3:
-        return x.shape[2:].numel()
-    return x.shape[1] if x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point()) else 1
+    order = dict.fromkeys([*observed_order(session.sandbox, probe), *uses])
+    first_use = {position: turn for turn, position in enumerate(order)}
+    used = [part for part in session.parts if part.position in uses or part.position in slow]
+    layers: defaultdict[str, LayerCost] = defaultdict(LayerCost)
+    for part in sorted(used, key=lambda part: first_use.get(part.position, -1)):
+        layer = layers[part.module or part.name]
+        layer.parts.append(part)
+        if part.position in slow:
+            layer.is_slow = True
+        else:
+            layer.forward += gradient_work[part.position]
+            layer.cotangents += gradient_work[part.position]
+        if uses.get(part.position):
+            layer.add_factors(uses[part.position])
+        elif part.position in slow and len(part.shape) > 1:
+            layer.forward += _likely_uses(probe) * part.size
+    for layer in layers.values():
+        layer.bytes = layer.bytes or block_size(sum(part.count for part in layer.parts)).bytes
+    return ModelCosts(list(layers.values())[::-1], masks)
 
 
 def likely_bytes(shape: Sequence[int]) -> int:
-    """Of the factors of a tensor whose use is not known."""
+    """Guess the size of the factors of a tensor whose use is not known."""
     size = math.prod(shape)
-    sides = side_sizes(shape[0], size // shape[0]) if shape[1:] and size else [block_size(size)]
-    return sum(side.bytes for side in sides)
+    if len(shape) < 2 or not size:
+        return block_size(size).bytes
+    return sum(side.bytes for side in side_sizes(shape[0], size // shape[0]))
+
+
+def _likely_uses(batch: Batch) -> int:
+    """Guess how often a weight that no rule sees is applied: once a pixel, or once a token."""
+    x = batch.tensors[0]
+    if x.ndim > 3:
+        return x.shape[2:].numel()
+    is_sequence = x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point())
+    return x.shape[1] if is_sequence else 1
 
 
 def _work(factor: FactorSize) -> int:
-    """To add one vector: a triangle, or two products with a sketch."""
-    return factor.order * factor.columns * (1 if factor.kind == "whole" else 4) // 2
+    """The work of adding one vector to a factor: a triangle, or two products with a sketch."""
+    entries = factor.order * factor.columns
+    return entries // 2 if factor.kind == "whole" else 2 * entries

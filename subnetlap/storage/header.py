@@ -1,12 +1,12 @@
 """The values that a file's header and sums may hold. A checksum only shows that they are unchanged.
 
-Whether they fit each other and the model is checked as the state is built.
+A new key needs no entry in `_HEADER`, but one line there has its value checked on loading. Whether
+the values fit each other and the model is checked as the parts are read.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
 
 import torch
 from torch import Tensor
@@ -15,89 +15,75 @@ from ..likelihoods.registry import LIKELIHOODS
 from ..posterior.curvature import CURVATURES
 from ..structures.kron.factors import FACTORS
 from ..structures.registry import STRUCTURES
+from .container import Json
 
-# A test of the value, a dict with a rule for each key, or a list of the rule for all items.
-Rule = Callable[[Any], bool] | dict[str, "Rule"] | list["Rule"]
+# The value's exact type, a test of it, a dict with a rule for each key, or [a rule for all items].
+Rule = type | Callable[[Json], bool] | dict[str, "Rule"] | list["Rule"]
 
 _DEEPEST = 64
 _MOST_HEADS = 2**16
+# How the names of the tensors that hold sums over the data begin.
 _SUMS = "curvature", "rows.", "layers.", "outputs.", "residual_squares", "shift", "novelty."
 
 
-def _number(value: Any) -> bool:
-    return type(value) is float and math.isfinite(value) or _integer(value) and abs(value) < 1e308
+def _number(value: Json) -> bool:
+    if type(value) is int:
+        return abs(value) < 1e308
+    return type(value) is float and math.isfinite(value)
 
 
-def _integer(value: Any) -> bool:
-    return type(value) is int
+def _count(value: Json) -> bool:
+    return type(value) is int and value >= 0
 
 
-def _count(value: Any) -> bool:
-    return _integer(value) and value >= 0
+def _size(value: Json) -> bool:
+    return type(value) is int and 0 < value < 2**63
 
 
-def _size(value: Any) -> bool:
-    return _integer(value) and 0 < value < 2**63
-
-
-def _positive(value: Any) -> bool:
+def _positive(value: Json) -> bool:
     return _number(value) and value > 0
 
 
-def _not_negative(value: Any) -> bool:
+def _not_negative(value: Json) -> bool:
     return _number(value) and value >= 0
 
 
-def _flag(value: Any) -> bool:
-    return type(value) is bool
+def _key(value: Json) -> bool:
+    return type(value) in (str, int)
 
 
-def _text(value: Any) -> bool:
-    return type(value) is str
+def _noises(value: Json) -> bool:
+    if type(value) is list:
+        return bool(value) and all(map(_noises, value))
+    return _positive(value)
 
 
-def _one_of(names: Any) -> Rule:
-    return lambda value: _text(value) and value in names
+def _factor(value: Json) -> bool:
+    if not _obeys(value, {"kind": _one_of(FACTORS), "order": _size, "columns": _size}):
+        return False
+    fewest = {"whole": value["order"], "diagonal": 1, "sketched": 2}[value["kind"]]
+    most = 1 if value["kind"] == "diagonal" else value["order"]
+    return bool(fewest <= value["columns"] <= most)
+
+
+def _one_of(names: Container[str], *more: str) -> Rule:
+    return lambda value: type(value) is str and (value in names or value in more)
 
 
 def _or_null(rule: Rule) -> Rule:
-    return lambda value: value is None or not any(_faults("", value, rule))
+    return lambda value: value is None or _obeys(value, rule)
 
 
-def _by_name(test: Callable[[Any], bool]) -> Rule:
-    return lambda value: type(value) is dict and all(map(test, value.values()))
+def _by_name(rule: Rule) -> Rule:
+    return lambda value: type(value) is dict and _obeys(list(value.values()), [rule])
 
 
-def _noises(value: Any) -> bool:
-    return bool(value) and all(map(_noises, value)) if type(value) is list else _positive(value)
-
-
-def _factor(value: Any) -> bool:
-    rule: Rule = {"kind": _one_of(FACTORS), "order": _size, "columns": _size}
-    if any(_faults("", value, rule)):
-        return False
-    order, columns = value["order"], value["columns"]
-    fitting = {
-        "whole": columns == order,
-        "diagonal": columns == 1,
-        "sketched": 1 < columns <= order,
-    }
-    return fitting[value["kind"]]
-
-
-def _likelihood(value: Any) -> bool:
-    return _text(value) and value in (*LIKELIHOODS, "custom")
-
-
-def _key(value: Any) -> bool:
-    return _text(value) or _integer(value)
-
-
-_ONE_OUTPUT: dict[str, Rule] = {"key": _key, "function": _text, "digest": _text}
+_ONE_OUTPUT: dict[str, Rule] = {"key": _key, "function": str, "digest": str}
+_ADJUSTMENT: dict[str, Rule] = {"scale": _positive, "onset": _number, "strength": _not_negative}
 _WEIGHTS = _or_null([_not_negative])
 _LIKELIHOOD: dict[str, Rule] = {
-    "name": _likelihood,
-    "type": _text,
+    "name": _one_of(LIKELIHOODS, "custom"),
+    "type": str,
     "options": {
         "weight": _WEIGHTS,
         "pos_weight": _WEIGHTS,
@@ -107,39 +93,39 @@ _LIKELIHOOD: dict[str, Rule] = {
     },
 }
 _HEADER: dict[str, Rule] = {
-    "fingerprint": {"architecture": _text, "values": _text},
-    "tensor_digests": _by_name(_text),
+    "fingerprint": {"architecture": str, "values": str},
+    "tensor_digests": _by_name(str),
     "witness": {"shape": [_count], "outputs": [_number], "tolerance": _positive},
     "subnet": _by_name(_size),
     "whole_tensors": [_count],
     "structure": _one_of(STRUCTURES),
-    "may_switch": _flag,
+    "may_switch": bool,
     "segments": [[_size]],
     "layers": [
         {
             "tensors": [_count],
-            "form": _or_null({"inputs_first": _flag, "groups": _size}),
+            "form": _or_null({"inputs_first": bool, "groups": _size}),
             "left": _factor,
             "right": _factor,
-            "tied": _flag,
+            "tied": bool,
         }
     ],
     "likelihood": {
         **_LIKELIHOOD,
-        "name": lambda value: value == "heads" or _likelihood(value),
+        "name": _one_of(LIKELIHOODS, "custom", "heads"),
         "heads": [_LIKELIHOOD],
         "keys": [_key],
         "length": _or_null(lambda value: _size(value) and value <= _MOST_HEADS),
         "axes": [_or_null(_size)],
     },
-    "output": {**_ONE_OUTPUT, "answer_tokens": [_count], "names": [_text], "parts": [_ONE_OUTPUT]},
+    "output": {**_ONE_OUTPUT, "answer_tokens": [_count], "names": [str], "parts": [_ONE_OUTPUT]},
     "inputs": {
         "shared": _by_name(_count),
-        "columns": _by_name(lambda names: type(names) is list and all(map(_text, names))),
-        "whole": _flag,
+        "columns": _by_name([str]),
+        "whole": bool,
     },
     "curvature": _one_of(CURVATURES),
-    "class_dim": _or_null(_integer),
+    "class_dim": _or_null(int),
     "mc_samples": _size,
     "seed": _count,
     "clip": _or_null(_positive),
@@ -155,60 +141,63 @@ _HEADER: dict[str, Rule] = {
         "direction_squares": _not_negative,
         "drawn": _count,
     },
-    "reasons": [_text],
-    "no_evidence": _text,
-    "prior_patterns": [_text],
+    "reasons": [str],
+    "no_evidence": str,
+    "prior_patterns": [str],
     "segment_outputs": [[_count]],
-    "calibration": {
-        "scale": _positive,
-        "onset": _number,
-        "strength": _not_negative,
-        "ridges": [_positive],
-        "rival_scale": _positive,
-    },
+    "calibration": {**_ADJUSTMENT, "ridges": [_positive], "rival_scale": _positive},
     "forward_only": {
         "layers": [_count],
         "last": _or_null(_count),
         "ridge": _positive,
         "noise": _positive,
-        "scale": _positive,
-        "onset": _number,
-        "strength": _not_negative,
+        **_ADJUSTMENT,
+        "novelty_scores": [str],
     },
-    "held_back": {"axis": _or_null(_integer), "shape": _or_null([_count]), "tables": [_text]},
+    "novelty_scores": [str],
+    "held_back": {"axis": _or_null(int), "shape": _or_null([_count]), "tables": [str]},
 }
 _HEADER["views"] = [dict(_HEADER)]
 
 
-def first_fault(header: Any, tensors: Mapping[str, Tensor]) -> str | None:
-    """In words, a value that no fit writes. Keys that are absent or unknown are not judged."""
+def first_fault(header: Json, tensors: Mapping[str, Tensor]) -> str | None:
+    """Describe a value that no fit writes, if there is one. Absent and unknown keys pass."""
     if _is_deeper(header, _DEEPEST):
         return "its header is nested more deeply than any fit's"
-    for name in _faults("header", header, _HEADER):
-        return f"its {name} has a value that no fit writes"
+    place = _first_breach(header, _HEADER, "header")
+    if place:
+        return f"its {place} has a value that no fit writes"
     for name, tensor in tensors.items():
-        own = re.sub(r"^views\.\d+\.", "", name)
-        if own.startswith(_SUMS) and not _is_a_sum(own, tensor):
+        name_in_view = re.sub(r"^views\.\d+\.", "", name)
+        if name_in_view.startswith(_SUMS) and not _is_a_sum(name_in_view, tensor):
             return f"its tensor {name} has a dtype or values that no fit writes"
     if header.get("structure") == "diag" and (tensors["curvature"] < 0).any():
         return "its header disagrees with its tensors, as a diagonal curvature is never negative"
     return None
 
 
-def _faults(name: str, value: Any, rule: Rule) -> Iterator[str]:
+def _obeys(value: Json, rule: Rule) -> bool:
+    return _first_breach(value, rule, "value") is None
+
+
+def _first_breach(value: Json, rule: Rule, place: str) -> str | None:
+    """The path, such as `header.layers[0].tied`, of the first entry that breaks its rule."""
     if isinstance(rule, dict) and type(value) is dict:
-        for key in (key for key in rule if key in value):
-            yield from _faults(f"{name}.{key}", value[key], rule[key])
+        entries = [(value[key], rule[key], f"{place}.{key}") for key in rule if key in value]
     elif isinstance(rule, list) and type(value) is list:
-        for index, item in enumerate(value):
-            yield from _faults(f"{name}[{index}]", item, rule[0])
-    elif not (callable(rule) and rule(value)):
-        yield name or "value"
+        entries = [(item, rule[0], f"{place}[{index}]") for index, item in enumerate(value)]
+    elif isinstance(rule, type):
+        return None if type(value) is rule else place
+    else:
+        return None if callable(rule) and rule(value) else place
+    breaches = [_first_breach(*entry) for entry in entries]
+    return next(filter(None, breaches), None)
 
 
-def _is_deeper(value: Any, levels: int) -> bool:
-    items = value.values() if type(value) is dict else value if type(value) is list else ()
-    return any(not levels or _is_deeper(item, levels - 1) for item in items)
+def _is_deeper(value: Json, levels: int) -> bool:
+    if type(value) is dict:
+        value = list(value.values())
+    return type(value) is list and any(not levels or _is_deeper(item, levels - 1) for item in value)
 
 
 def _is_a_sum(name: str, tensor: Tensor) -> bool:
@@ -217,6 +206,6 @@ def _is_a_sum(name: str, tensor: Tensor) -> bool:
     dtypes = (torch.float32, torch.float64) if name.startswith("rows.") else (torch.float64,)
     if tensor.dtype not in dtypes:
         return False
-    is_count = name.endswith(("positions", "squares"))
+    may_be_negative = not name.endswith(("positions", "squares"))
     low, high = map(float, torch.aminmax(tensor)) if tensor.numel() else (0, 0)
-    return math.isfinite(low) and math.isfinite(high) and (low >= 0 or not is_count)
+    return math.isfinite(low) and math.isfinite(high) and (low >= 0 or may_be_negative)

@@ -6,14 +6,17 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import nn
 
 import subnetlap as sl
+from subnetlap.model.output_reader import OutputReader
+from subnetlap.storage import checkpoint
 from tests.data.make_v1 import OPTIONS, formula_problem
 from tests.helpers import state
 from tests.helpers.oracle import assert_matches
@@ -283,3 +286,32 @@ def test_the_size_follows_the_subnet_and_not_the_model(structure, size, path, de
     Problem.of(model, "regression", (300,), shuffled(model, size), device).fit(structure).save(path)
     numbers = size + {"full": size * (size + 1) // 2, "diag": size, "gram": 11 * size}[structure]
     assert 8 * numbers < path.stat().st_size < 8 * numbers + 2000
+
+
+@every_structure
+def test_bytes_are_a_files_contents_and_need_no_disk(structure, problem, path, monkeypatch):
+    problem.fit(structure).save(path)
+    reading = problem.model, None, OutputReader()
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(path.parent / "absent"))
+        data = checkpoint.to_bytes(*checkpoint.from_bytes(path.read_bytes(), *reading))
+    assert list(path.parent.iterdir()) == [path]
+    again = path.with_name("again")
+    again.write_bytes(data)
+    assert contents(again)[1] == contents(path)[1]  # the header, and the checksum of the tensors
+    assert_same(sl.load(again, problem.model), sl.load(path, problem.model), problem.x_new)
+
+
+def test_bytes_are_checked_as_a_file_is(problem, path):
+    problem.fit().save(path)
+    whole = path.read_bytes()
+    for data, model, message in [
+        (b"", problem.model, "truncated"),
+        (whole[:-1], problem.model, "truncated"),
+        (whole[:-1] + bytes([whole[-1] ^ 1]), problem.model, "checksum"),
+        (whole.replace(b'"version":"1"', b'"version":"9"'), problem.model, "version 9"),
+        (save({"weight": torch.ones(1)}), problem.model, "not a saved posterior"),
+        (whole, mlp(hidden=7), "another model"),
+    ]:
+        with pytest.raises(sl.CheckpointError, match=message):
+            checkpoint.from_bytes(data, model, None, OutputReader())

@@ -1,0 +1,142 @@
+"""Adding data to a posterior, with targets or without. A fit and an update both come this way."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..data.batches import Batch, check_finite
+from ..data.graphs import Split
+from ..data.labelling import with_packed, with_part
+from ..data.streams import Stream, empty_data_error
+from ..errors import SubnetlapError, warn
+from ..jacobians.differentiator import Differentiator, Session
+from ..likelihoods.labels import targets_of
+from ..model.output_probe import OutputProbe
+from ..posterior.curvature import CurvatureSpec
+from ..posterior.linearisation import Linearisation, linearise
+from ..posterior.state import FitState
+from ..subnet import parts_of
+from ..support.ranks import Ranks
+from .accumulate import Accumulator
+from .distributed import merge_sums, require_same_posterior
+
+PASS_TARGETS = "pass batches (inputs, targets), or mappings with 'labels'"
+
+# The outputs' variance under a unit prior, in logits or relative to small real outputs. On trained
+# nets, subnets of dead weights measured 1.4e-3 or less, and ten random weights 0.14 or more.
+_NEGLIGIBLE_VARIANCE = 2e-3
+
+
+@dataclass(eq=False)
+class TrainingData:
+    """One rank's data for a fit or an update. It may be empty, if another rank's is not."""
+
+    stream: Stream
+    has_targets: bool = True
+
+    @classmethod
+    def of(cls, stream: Stream, ranks: Ranks) -> "TrainingData":
+        """Find out whether the data has targets, on which all ranks with any must agree."""
+        has_targets = ranks.together(stream.has_targets)
+        ranks.require_same("kinds of data", "give targets on all or on none", has_targets)
+        return cls(stream, has_targets=False not in ranks.gather(has_targets))
+
+    def read(self, session: Session, spec: CurvatureSpec) -> Iterator[Batch]:
+        """Yield groups with targets. The GGN is the same for any, so missing ones are made up."""
+        if self.has_targets:
+            yield from self.stream.labelled("Fit", split=Split.TRAINING, allow_empty=True)
+            return
+        for batch in self.stream.without_targets():
+            check_finite(batch)
+            yield _with_placeholders(linearise(session, spec, batch))
+
+
+def add_data(
+    old: FitState, differentiator: Differentiator, data: TrainingData, ranks: Ranks
+) -> FitState:
+    """Return the posterior that has seen every rank's `data` too, from one pass over it."""
+    if not data.has_targets and old.spec.kind == "ef":
+        raise SubnetlapError(
+            f'curvature="ef" is made of the targets, and this data has none; {PASS_TARGETS}, or '
+            'fit with curvature="ggn" or "mc".'
+        )
+    require_same_posterior(old, ranks)
+    sums, output_probe = ranks.together(lambda: _read(old, differentiator, data, ranks.rank))
+    merge_sums(sums, ranks)
+    if sums.totals.examples == old.totals.examples:
+        raise empty_data_error()
+    new = replace(
+        old,
+        spec=sums.spec,
+        curvature=sums.curvature,
+        totals=sums.totals,
+        arity=sums.arity,
+        residual_squares=sums.residual_squares,
+        output_probe=output_probe,
+    )
+    _check_curvature(new, is_first=not old.totals.examples)
+    return new if data.has_targets else _without_made_up_sums(old, new)
+
+
+def _read(
+    state: FitState, differentiator: Differentiator, data: TrainingData, rank: int
+) -> tuple[Accumulator, OutputProbe | None]:
+    """Pass over this rank's data. A first fit makes the output probe, and an update checks it."""
+    sums = Accumulator(state, rank)
+    with differentiator.open(shift=state.shift) as session:
+        if state.output_probe is not None:
+            state.output_probe.check(session.sandbox)
+        sums.read(session, data.read(session, state.spec), data.stream.expected_examples() or 0)
+        if state.totals.examples or sums.sketch is None:
+            return sums, state.output_probe
+        rounding = max(profile.rounding for profile in differentiator.profiles.values())
+        return sums, OutputProbe.of(session.sandbox, sums.sketch, rounding)
+
+
+def _with_placeholders(group: Linearisation) -> Batch:
+    labelled = group.likelihood.labels.with_placeholders(group.batch, group.layout)
+    if labelled is None:
+        raise SubnetlapError(
+            "This data has no targets, but the likelihood's curvature may depend on them, as it "
+            "does with class weights; pass batches (inputs, targets)."
+        )
+    if not group.batch.target_parts:
+        return labelled
+    noise = with_part(group.batch, 1)  # the examples' own
+    return with_packed(labelled, [targets_of(labelled), targets_of(noise)])
+
+
+def _without_made_up_sums(old: FitState, new: FitState) -> FitState:
+    """Take back all that made-up targets added to `old`, but for the curvature and the counts."""
+    return replace(
+        new,
+        totals=replace(old.totals, examples=new.totals.examples, drawn=new.totals.drawn),
+        residual_squares=None if new.residual_squares is None else old.residual_squares,
+        no_evidence="its curvature counts inputs without targets, which have no likelihood",
+    )
+
+
+def _check_curvature(state: FitState, is_first: bool) -> None:
+    """Refuse a curvature that is not finite. After a first fit, warn of one that is near zero."""
+    traces = state.curvature.traces()
+    for part, finite in zip(parts_of(state.subnet), traces.isfinite().tolist(), strict=True):
+        if not finite:
+            raise SubnetlapError(
+                f"The gradient of {part.name} is NaN or infinite on some example, though the "
+                "outputs are finite. Look for a square root or norm at zero, or an overflow in "
+                "half precision."
+            )
+    if not is_first:
+        return
+    totals = state.totals
+    if not totals.direction_squares and not totals.log_likelihood:
+        warn("No target counted: all labels are ignored or have no weight. This is just the prior.")
+    elif not totals.direction_squares and state.spec.kind != "ef":
+        state.likelihood.on_zero_curvature()
+    least = _NEGLIGIBLE_VARIANCE
+    if state.likelihood.noise.is_free:
+        least *= min(1.0, totals.output_squares / totals.outputs)
+    if float(traces.sum()) < least * totals.direction_squares and state.spec.clip is None:
+        warn(
+            "The subnet carries almost no variance: the outputs barely depend on its weights, so "
+            "predictions will be the plain network's. Pass a size, subnet=n, to have them chosen."
+        )

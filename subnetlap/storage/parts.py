@@ -1,0 +1,292 @@
+"""A posterior as a header and tensors, and back, one part at a time.
+
+Each part's writer stands above its reader, and says which format version it needs. Structures,
+likelihoods and calibrations write and read their own entries, so a new one needs no change here.
+A reader raises a KeyError for entries that do not fit each other.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CheckpointError
+from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.saved import describe, restore
+from ..model.fingerprint import Fingerprint
+from ..model.known_inputs import KnownInputs
+from ..model.output_probe import OutputProbe
+from ..model.output_reader import OutputReader
+from ..posterior.curvature import CurvatureSpec
+from ..posterior.prior import Prior, per_weight
+from ..posterior.state import FitState, Totals
+from ..prediction.calibration import Calibration
+from ..prediction.views import AnyCalibration, ViewCalibrations
+from ..structures.base import Structure
+from ..structures.noise_groups import by_noise_group
+from ..structures.per_weight import PerWeight
+from ..structures.registry import STRUCTURES
+from ..subnet import Subnet, of_tensors, parameter_shapes, parts_of
+from ..support.devices import CPU, float64_device
+from ..support.numbers import check_values
+from ..support.saved import Saved
+from .saved_output import read_output
+
+_SETTINGS = ("class_dim", "mc_samples", "seed", "clip")  # fields of `CurvatureSpec`
+
+
+class Part(NamedTuple):
+    """Entries of a file, and the oldest format version whose readers get their numbers right."""
+
+    version: int
+    header: Mapping[str, object] = {}
+    tensors: Mapping[str, Tensor] = {}
+
+
+def write_parts(state: FitState, calibration: AnyCalibration | None) -> Part:
+    """Join all of a posterior's parts, in the oldest version that can hold them."""
+    rest = [
+        _write_curvature(state),
+        _write_calibration(calibration),
+        _write_shares(state),
+        _write_update(state),
+        _write_call(state),
+        _write_settings(state),
+        _write_history(state),
+    ]
+    # The compact forms need version 2, and are not worth it alone.
+    compact = any(part.version > 1 for part in rest)
+    parts = [
+        _write_model(state),
+        _write_subnet(state, compact),
+        _write_prior(state, compact),
+        *rest,
+    ]
+    return Part(
+        max(part.version for part in parts),
+        {key: value for part in parts for key, value in part.header.items()},
+        {name: tensor for part in parts for name, tensor in part.tensors.items()},
+    )
+
+
+def read_parts(
+    saved: Saved,
+    source: str,
+    model: nn.Module,
+    likelihood: FoldedLikelihood | None,
+    output: OutputReader,
+) -> tuple[FitState, AnyCalibration | None]:
+    """Undo `write_parts`. `likelihood` and `output` are those passed to `load`."""
+    device = next(model.parameters()).device
+    fingerprint, output_probe = _read_model(saved, model, source)
+    subnet = _read_subnet(saved, model)
+    spec = _read_settings(saved, likelihood)
+    state = FitState(
+        subnet=subnet,
+        theta=subnet.split(model)[0].to(CPU),
+        fingerprint=fingerprint,
+        output_probe=output_probe,
+        spec=spec,
+        curvature=_read_curvature(saved, subnet, device),
+        prior=_read_prior(saved, subnet),
+        temperature=saved.header["temperature"],
+        arity=saved.header.get("arity", 0),
+    )
+    state = _read_shares(saved, state, device)
+    state = _read_history(saved, state)
+    state = _read_update(saved, state)
+    state = _read_call(saved, state, model, output)
+    return state, _read_calibration(saved, state)
+
+
+def _unless_empty(**entries: object) -> dict[str, object]:
+    return {key: value for key, value in entries.items() if value}
+
+
+# The model that was fitted
+
+
+def _write_model(state: FitState) -> Part:
+    fingerprint = state.fingerprint
+    digests = {"architecture": fingerprint.architecture, "values": fingerprint.values}
+    probe = state.output_probe and state.output_probe.saved()
+    header = _unless_empty(fingerprint=digests, tensor_digests=fingerprint.tensors, witness=probe)
+    return Part(1, header)
+
+
+def _read_model(
+    saved: Saved, model: nn.Module, source: str
+) -> tuple[Fingerprint, OutputProbe | None]:
+    header = saved.header
+    fitted = Fingerprint(**header["fingerprint"], tensors=header.get("tensor_digests", {}))
+    present = Fingerprint.of(model)
+    if fitted.architecture != present.architecture:
+        raise CheckpointError(
+            f"{source} was fitted on another model: the architecture (the parameters' names or "
+            "shapes) differs. Pass the model that it was fitted on."
+        )
+    changed = fitted.changed_in(present)
+    if changed:
+        raise CheckpointError(
+            f"{source} was fitted on other weights: the architecture is the same, but the values "
+            f"or dtype of the weights or buffers differ ({changed}). Load the state dict that it "
+            "was fitted on."
+        )
+    return fitted, OutputProbe.restored(header["witness"]) if "witness" in header else None
+
+
+# The subnet and its prior. In compact form, what holds for whole tensors is kept by tensor.
+
+
+def _write_subnet(state: FitState, compact: bool) -> Part:
+    header: dict[str, object] = {"subnet": state.subnet.counts, "structure": state.curvature.name}
+    # Every file has these two next, though only a curvature of stored rows sets them.
+    header |= {"may_switch": False, "segments": []}
+    parts = parts_of(state.subnet)
+    if compact and all(part.entries is None and isinstance(part.columns, slice) for part in parts):
+        return Part(2, header | {"whole_tensors": [part.position for part in parts]})
+    return Part(1, header, {"indices": state.subnet.indices})
+
+
+def _read_subnet(saved: Saved, model: nn.Module) -> Subnet:
+    if "indices" in saved.tensors:
+        subnet = Subnet.from_indices(model, saved.tensors["indices"])
+    else:
+        positions = saved.header["whole_tensors"]
+        if positions != sorted(set(positions) & set(range(len(parameter_shapes(model))))):
+            raise KeyError("whole_tensors")
+        subnet = of_tensors(model, positions)
+    if list(subnet.counts.values()) != list(saved.header["subnet"].values()):
+        raise KeyError("subnet")
+    return subnet
+
+
+def _write_prior(state: FitState, compact: bool) -> Part:
+    prior = state.prior
+    tensors = {}
+    for name, values in {"prior_precision": prior.precision, "prior_mean": prior.mean}.items():
+        if compact and not values.is_scalar and not any(value.ndim for value in values.values):
+            tensors[f"{name}_by_tensor"] = torch.stack(list(values.values))
+        else:
+            tensors[name] = values.tensor()
+    return Part(2 if compact else 1, _unless_empty(prior_patterns=prior.patterns), tensors)
+
+
+def _read_prior(saved: Saved, subnet: Subnet) -> Prior:
+    parts = parts_of(subnet)
+
+    def read(name: str) -> PerWeight:
+        if name in saved.tensors:
+            return per_weight(name, saved.tensors[name], subnet)
+        values = saved.shaped(f"{name}_by_tensor", len(parts))
+        check_values(name, values)
+        return PerWeight(parts, values.double().unbind())
+
+    patterns = tuple(saved.header.get("prior_patterns", ()))
+    if patterns and len(patterns) != len(parts):
+        raise KeyError("prior_patterns")
+    return Prior(read("prior_precision"), read("prior_mean"), patterns)
+
+
+# The curvature, and each noise group's share of it. A reader may ignore the shares.
+
+
+def _write_curvature(state: FitState) -> Part:
+    saved = state.curvature.saved()
+    return Part(state.curvature.format_version, saved.header, saved.tensors)
+
+
+def _read_curvature(saved: Saved, subnet: Subnet, device: torch.device) -> Structure:
+    curvature = STRUCTURES[saved.header["structure"]](parts_of(subnet), float64_device(device))
+    curvature.restore(saved, device)
+    return curvature
+
+
+def _write_shares(state: FitState) -> Part:
+    if state.residual_squares is None:
+        return Part(1)
+    saved = by_noise_group(state.curvature).saved_shares()
+    return Part(1, saved.header, {**saved.tensors, "residual_squares": state.residual_squares})
+
+
+def _read_shares(saved: Saved, state: FitState, device: torch.device) -> FitState:
+    squares = saved.tensors.get("residual_squares")
+    if squares is not None:
+        count = state.likelihood.noise.group_count(squares.shape)
+        by_noise_group(state.curvature).restore_shares(saved, count, device)
+    return replace(state, residual_squares=squares)
+
+
+# The calibration. A reader of version 1 would predict without it.
+
+
+def _write_calibration(calibration: AnyCalibration | None) -> Part:
+    if calibration is None:
+        return Part(1)
+    saved = calibration.saved()
+    return Part(2, saved.header, saved.tensors)
+
+
+def _read_calibration(saved: Saved, state: FitState) -> AnyCalibration | None:
+    if "views" in saved.header:
+        return ViewCalibrations.restore(saved, state)
+    return Calibration.restore(saved, state) if "calibration" in saved.header else None
+
+
+# What only an update sets
+
+
+def _write_update(state: FitState) -> Part:
+    header = _unless_empty(no_evidence=state.no_evidence)
+    tensors = {} if state.shift is None else {"shift": state.shift}
+    return Part(2 if header or tensors else 1, header, tensors)
+
+
+def _read_update(saved: Saved, state: FitState) -> FitState:
+    shift = saved.shaped("shift", len(state.subnet)) if "shift" in saved.tensors else None
+    return replace(state, shift=shift, no_evidence=saved.header.get("no_evidence", ""))
+
+
+# How the model is called, and which of its outputs is read
+
+
+def _write_call(state: FitState) -> Part:
+    header = _unless_empty(output=state.output.saved(), inputs=state.inputs.saved())
+    return Part(2 if header else 1, header)
+
+
+def _read_call(saved: Saved, state: FitState, model: nn.Module, output: OutputReader) -> FitState:
+    inputs = KnownInputs.restored(saved.header.get("inputs", {}))
+    output = read_output(saved.header.get("output"), output, state, model)
+    return replace(state, output=output, inputs=inputs)
+
+
+# The fit's settings
+
+
+def _write_settings(state: FitState) -> Part:
+    spec = state.spec
+    header = {"likelihood": describe(spec.likelihood), "curvature": spec.kind}
+    settings = {key: vars(spec)[key] for key in _SETTINGS}
+    scales = {"noise": state.noise, "temperature": state.temperature}
+    return Part(spec.likelihood.format_version, header | settings | {"arity": state.arity} | scales)
+
+
+def _read_settings(saved: Saved, likelihood: FoldedLikelihood | None) -> CurvatureSpec:
+    header = saved.header
+    likelihood = restore(header["likelihood"], likelihood).at_noise_factor(header["noise"])
+    return CurvatureSpec(likelihood, header["curvature"], **{key: header[key] for key in _SETTINGS})
+
+
+# What the fit saw and chose
+
+
+def _write_history(state: FitState) -> Part:
+    return Part(1, _unless_empty(totals=asdict(state.totals), reasons=state.reasons))
+
+
+def _read_history(saved: Saved, state: FitState) -> FitState:
+    totals = Totals(*(saved.header["totals"][field.name] for field in fields(Totals)))
+    return replace(state, totals=totals, reasons=tuple(saved.header.get("reasons", ())))
