@@ -77,7 +77,7 @@ class Batch:
     @property
     def tensors(self) -> list[Tensor]:
         """The inputs that have the examples on axis 0; of a whole batch, all."""
-        tensors = [self.leaves[index] for index in self.tensor_leaves]
+        tensors = [leaf for leaf in compress(self.leaves, self.batched) if isinstance(leaf, Tensor)]
 
         def collect(tensor: Tensor) -> Tensor:
             tensors.append(tensor)

@@ -111,7 +111,8 @@ def batch_of_leaves(
         )
     elif hints.counted is not None:
         refusal = _MASKED.format(f"The target of batch {number}")
-    hints = replace(hints, refusal=refusal)
+    if refusal != hints.refusal:
+        hints = replace(hints, refusal=refusal)
     return Batch(leaves, tree, batched, targets, origin_of(number, size), hints=hints)
 
 

@@ -20,7 +20,7 @@ from .forms import ModelAnswers, Parser, are_two_batches, is_one_batch, is_reada
 from .graphs import Split, has_split, holds_tensors, is_graph, labels_in, labels_of, rows_in
 from .grouping import regrouped, truncated
 from .labelling import Labelling
-from .reading import make_batch, unlabelled_batch
+from .reading import unlabelled_batch
 from .values import PLAIN_SEQUENCES, UserValue, axes_of, has_items, is_array, is_sequence
 
 _PROGRESS_DELAY_SECONDS = 2
@@ -104,12 +104,10 @@ class Stream(GroupSource):
         self, caption: str, keep_graph: bool = False, allow_empty: bool = False
     ) -> Iterator[Batch]:
         single = self.parser.one_input(self.data, lambda doubt, choice: warn(f"{doubt} {choice}"))
-        if single is not None:
-            batches = iter([make_batch(single)])
-        else:
-            items = self._items(may_be_a_pair=False)
-            batches = (unlabelled_batch(item, number, self.parser.arity) for number, item in items)
-        batches = map(self._checked_inputs, batches)
+        batches = (
+            self._checked_inputs(unlabelled_batch(item, number, self.parser.arity))
+            for number, item in self._input_items(single)
+        )
         if not keep_graph:
             batches = (batch.map(Tensor.detach) for batch in batches)
         return self._groups(batches, caption, allow_empty)
@@ -134,12 +132,7 @@ class Stream(GroupSource):
         single = None
         if not self.labelling.is_one_batch(self.data):
             single = self.parser.one_input(self.data, refuse_doubt)
-        if single is None or (isinstance(single, Mapping) and self.begun):  # through an adapter
-            items = self._items(may_be_a_pair=False)
-        elif isinstance(single, Mapping):
-            items = enumerate([single])
-        else:
-            items = enumerate([(single,)])
+        items = self._input_items(single)
         return self._groups(starmap(self._unlabelled, items), "Fit", allow_empty=True)
 
     def peek(self) -> Batch | None:
@@ -199,6 +192,13 @@ class Stream(GroupSource):
         if self._runs_users_code:
             return enumerate(read_as_the_user(lambda: self._open(data), self._adapted))
         return enumerate(map(self._adapted, self._open(data)))
+
+    def _input_items(self, single: object) -> _Items:
+        """The batches of data that needs no targets, or the `single` input that it is."""
+        is_mapping = isinstance(single, Mapping)
+        if single is None or (is_mapping and self.begun):  # `has_targets` has run the adapter
+            return self._items(may_be_a_pair=False)
+        return enumerate([single if is_mapping else (single,)])
 
     def _open(self, data: object) -> Iterator[object]:
         batches = in_batches(data, self._adapted, self.parser)

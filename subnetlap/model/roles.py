@@ -120,6 +120,8 @@ class Examiner(ModelAnswers):
         is_single = len(batch) == 1 and not batch.hints.refusal  # so it need never be cut
         is_cuttable = is_single or batch.tree in roles.cuttable
         has_known_dtypes = not batch.hints.arrays or _dtypes(batch) in roles.casts
+        if is_cuttable and len(batch.leaves) == 1 and not batch.hints.arrays:
+            return batch  # the usual case, in which nothing is left to settle
         names = partial(self.input_names, batch)
         failures = []
         for cast, candidate in self._casts(replace(batch, targets=None)):

@@ -18,7 +18,9 @@ from torch.nn.functional import pad
 from .devices import send
 from .randomness import generator
 
-_SLACK = 1.25  # times a bound may be held, so that the sample is not thinned for each piece
+# So many times a bound may be held, so that the sample is not thinned for each piece.
+_ROW_SLACK = 1.5
+_BYTE_SLACK = 1.25
 
 
 class Rows(Protocol):
@@ -56,7 +58,7 @@ class BoundedSample(Generic[RowsT]):
     """Keeps the rows with the lowest keys, up to `most_rows` and `most_bytes`.
 
     The bytes never press the sample below `fewest_rows`. Rows with equal keys count as one, and
-    stay or go together. `merge` may tidy the pieces each time that they have been thinned.
+    stay or go together. `merge` may tidy the pieces each time before they are thinned.
     """
 
     def __init__(
@@ -104,8 +106,8 @@ class BoundedSample(Generic[RowsT]):
             kept = kept & (keys < self._lowest_dropped)
         if kept.any():
             self._hold(Piece(rows, keys, row_bytes).where(kept))
-        is_large = self._sizing is Sizing.EXACT and self._held_bytes > _SLACK * self.most_bytes
-        if is_large or self._held_rows > _SLACK * self.most_rows:
+        is_large = self._held_bytes > _BYTE_SLACK * self.most_bytes and self._sizing is Sizing.EXACT
+        if is_large or self._held_rows > _ROW_SLACK * self.most_rows:
             self._thin()
 
     def pieces(self) -> list[Piece[RowsT]]:
@@ -121,21 +123,21 @@ class BoundedSample(Generic[RowsT]):
     def _thin(self) -> None:
         if not self._pieces:
             return
-        all_keys = np.concatenate([piece.keys for piece in self._pieces])
+        pieces = self._merge(self._pieces)
+        all_keys = np.concatenate([piece.keys for piece in pieces])
         keys = np.unique(all_keys)
         count = self.most_rows
         if self._sizing is Sizing.EXACT:
-            sizes = np.concatenate([np.full(len(p.keys), p.row_bytes) for p in self._pieces])
+            sizes = np.concatenate([np.full(len(p.keys), p.row_bytes) for p in pieces])
             totals = np.bincount(np.searchsorted(keys, all_keys), sizes).cumsum()
             count = min(count, max(self._fewest_rows, int((totals <= self.most_bytes).sum())))
-        pieces = self._pieces
         if count < len(keys):
             self._lowest_dropped = keys[count]
             masks = [(piece, piece.keys < keys[count]) for piece in pieces]
             pieces = [piece.where(kept) for piece, kept in masks if kept.any()]
         self._pieces = []
         self._held_rows = self._held_bytes = 0
-        for piece in self._merge(pieces):
+        for piece in pieces:
             self._hold(piece)
 
 
@@ -149,8 +151,9 @@ class Table:
         return len(next(iter(self.columns.values())))
 
     def __getitem__(self, rows: list[int]) -> "Table":
-        index = torch.from_numpy(np.array(rows, dtype=np.int64))
-        return Table({name: c[send(index, c.device)] for name, c in self.columns.items()})
+        index = torch.from_numpy(np.fromiter(rows, np.int64, len(rows)))
+        columns = self.columns.items()
+        return Table({name: c.index_select(0, send(index, c.device)) for name, c in columns})
 
     @property
     def row_bytes(self) -> int:

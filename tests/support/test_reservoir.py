@@ -49,8 +49,8 @@ def test_rows_with_equal_keys_count_as_one(inner, most):
     assert kept(sample) == [row for row in range(ROWS) if row % 23 >= 23 - most]
 
 
-@pytest.mark.parametrize("sizing", Sizing)
-def test_little_more_than_the_bound_is_ever_held(sizing):
+@pytest.mark.parametrize("sizing, rows", [(Sizing.WIDEST, 160), (Sizing.EXACT, 130)])
+def test_little_more_than_the_bound_is_ever_held(sizing, rows):
     held = []
 
     def count(pieces):
@@ -58,9 +58,10 @@ def test_little_more_than_the_bound_is_ever_held(sizing):
         return pieces
 
     sample = BoundedSample(10**6, 800, sizing=sizing, merge=count)
-    for start in range(0, 130, 10):
+    for start in range(0, rows, 10):
         sample.offer(np.arange(start, start + 10), 8)
-    assert held == [100]  # thinned unasked, as soon as it was a quarter over
+    assert held == [rows]  # thinned unasked, as soon as the slack was used up
+    assert len(kept(sample)) == 100
 
 
 @given(cuts, st.integers(1, ROWS))
