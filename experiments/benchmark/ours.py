@@ -54,7 +54,8 @@ def fit(
     """Time a fit. With `unseen`, also return its curvature, and the variance on new inputs."""
     loaded = workload.load(examples + unseen, options)
     meter = Meter(options)
-    posterior(loaded, min(WARM_UP, examples), curvature=curvature)
+    if not options.quick:
+        posterior(loaded, WARM_UP, curvature=curvature)
     times = []
     for _ in meter.repeats():
         laplace = None  # The last run's matrix must not count towards this run's peak.

@@ -16,13 +16,13 @@ def row(options: Options) -> Report:
     usual = Workload(Network.MLP, 1000)
     examples = options.size(1000, 4)
     sweeps = {
-        "examples": [(usual, count) for count in options.size((500, 1500, 5000), (4, 40))],
+        "examples": [(usual, count) for count in options.size((500, 1500, 5000), (4, 8))],
         "S": [(replace(usual, size=size), examples) for size in (400, 1200, 4000)],
         "P": [(replace(usual, width=width), examples) for width in (256, 600, 1320)],
     }
     report = Report("Scaling of an MLP's full posterior (figure: scaling.png)")
     for axis, points in sweeps.items():
-        for workload, count in points:
+        for workload, count in options.size(points, points[:2]):
             fit = options.run(ours.fit, workload, count, "ggn", 0)
             loaded = workload.load(1, replace(options, device="cpu"))
             weights = sum(parameter.numel() for parameter in loaded.model.parameters())

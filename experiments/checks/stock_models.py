@@ -1,7 +1,7 @@
 """Stock architectures of timm and transformers, shrunk, with random weights and a few inputs."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import TYPE_CHECKING
 
@@ -70,6 +70,7 @@ _ODD_CONFIGURATIONS: dict[str, dict[str, object]] = {
 }
 
 
+@cache
 def timm_families() -> dict[str, Callable[[], Built]]:
     """Return a builder for each family's model that sounds smallest, by that model's name."""
     import timm

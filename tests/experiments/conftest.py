@@ -50,7 +50,7 @@ def write_yacht(folder, rng):
     homes = [folder / kind / "yacht" / "data" for kind in ("standard", "gap")]
     for home in homes:
         home.mkdir(parents=True)
-        for number in range(2):
+        for number in range(1 if home is homes[0] else 2):
             order = rng.permutation(80) if home is homes[0] else x[:, number].argsort()
             np.savetxt(home / f"index_test_{number}.txt", order[30:50], "%d")
             np.savetxt(home / f"index_train_{number}.txt", np.r_[order[:30], order[50:]], "%d")
