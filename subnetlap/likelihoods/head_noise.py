@@ -38,11 +38,6 @@ class HeadNoise(Noise):
         factors = [old.given_after_fit(new.std).factor for old, new in pairs]
         return torch.tensor(factors, dtype=torch.float64, device=CPU)
 
-    def times(self, factors: Sequence[float]) -> Self:
-        """Each head's noise times its own factor."""
-        pairs = zip(self.heads, factors, strict=True)
-        return replace(self, heads=tuple(noise.at_factor(k).absorbed() for noise, k in pairs))
-
     @property
     def group_shape(self) -> tuple[int, ...]:
         """For each head, the sum of its squared residuals and their number."""
@@ -68,3 +63,13 @@ class HeadNoise(Noise):
                 sums[index, 0] = squares.sum()
                 sums[index, 1] = squares.numel()
         return sums
+
+    def by_group(self, sums: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+        return sums[:, 0], sums[:, 1]
+
+    def reweighted_sums(self, sums: Tensor, gains: Tensor) -> Tensor:
+        return torch.stack([sums[:, 0] * gains, sums[:, 1]], dim=1)
+
+    def times(self, factors: Tensor, shape: Sequence[int]) -> Self:
+        pairs = zip(self.heads, factors.tolist(), strict=True)
+        return replace(self, heads=tuple(noise.at_factor(k).absorbed() for noise, k in pairs))

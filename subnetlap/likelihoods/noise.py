@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -93,13 +93,25 @@ class Noise:
         """The `squares`, summed within each group, in this `shape`."""
         return self.squares(f, y).reshape(len(f), *layout.shape).sum_to_size(shape)
 
+    def by_group(self, sums: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+        """Read `residual_sums` over so many `outputs` as each group's squares, and their number."""
+        return sums.flatten(), torch.full_like(sums, outputs / sums.numel()).flatten()
+
+    def reweighted_sums(self, sums: Tensor, gains: Tensor) -> Tensor:
+        """`residual_sums` with each group's squares times its entry of `gains`."""
+        return sums * gains.view(sums.shape)
+
+    def times(self, factors: Tensor, shape: Sequence[int]) -> Self:
+        """The noise times a factor for each group, where `residual_sums` have this `shape`."""
+        return self.given(self.std * factors.view(*shape))
+
 
 @dataclass(frozen=True)
 class GaussianNoise(Noise):
     """A deviation for each real output. Targets y hold a value, and then its pattern's entry."""
 
     is_free: bool = True
-    pattern: Any = 1.0  # a number, or nested lists that broadcast to one example's output
+    pattern: Numbers = 1.0  # a number, or nested lists that broadcast to one example's output
     typical: float | None = None  # if examples bring their own: what `pattern` stands for
 
     @property

@@ -1,10 +1,12 @@
 """Everything that a fit found, and the posterior and evidence that follow from it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from operator import add
 
+import numpy as np
 from torch import Tensor
 
 from ..errors import SubnetlapError
@@ -17,7 +19,13 @@ from ..structures.base import Covariance, Structure
 from ..structures.noise_groups import by_noise_group
 from ..subnet import Subnet
 from .curvature import CurvatureSpec
+from .evidence import Differentiable, Evidence
 from .prior import Prior
+
+NOT_KEPT_BY_HEAD = (
+    'The curvature was not kept by head, as it is only without clip, curvature="ef" or a moved '
+    'mean, and for "full" with a subnet of at most about 2,000 weights'
+)
 
 
 @dataclass(frozen=True)
@@ -33,12 +41,13 @@ class Totals:
     drawn: int = 0  # random signs used
 
     def __add__(self, other: "Totals") -> "Totals":
-        sums = [a + b for a, b in zip(astuple(self), astuple(other), strict=True)]
-        return Totals(*sums)
+        return Totals(*map(add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True, eq=False)
 class FitState:
+    """A posterior: the subnet, its curvature and prior, and the sums that give the evidence."""
+
     subnet: Subnet
     theta: Tensor  # (S,) on the CPU, in the model's dtype
     fingerprint: Fingerprint
@@ -50,7 +59,7 @@ class FitState:
     arity: int = 0  # of the training data, as in `ModelCall`
     output_probe: OutputProbe | None = None  # of the function that was fitted
     reasons: tuple[str, ...] = ()  # what was chosen for the user, and why
-    # `totals.squares` by output, in the noise's shape on the CPU, if the curvature is kept so too.
+    # The noise's `residual_sums` on the CPU, if the curvature is kept by noise group too.
     residual_squares: Tensor | None = None
     output: OutputReader = OutputReader()
     inputs: KnownInputs = field(default_factory=KnownInputs)
@@ -63,75 +72,107 @@ class FitState:
         self.curvature.check_prior(self.prior.precision)
 
     @cached_property
-    def covariance(self) -> Covariance[Any]:
+    def covariance(self) -> Covariance:
+        """The posterior's covariance, which keeps its decompositions."""
         return self.curvature.covariance(self.scale_at(self.noise), self.prior.precision)
 
     @property
     def mean(self) -> Tensor:
+        """The posterior's mean, (S,) on the CPU."""
         return self.theta if self.shift is None else self.theta + self.shift
 
     @property
     def likelihood(self) -> FoldedLikelihood:
+        """The likelihood, with the present noise."""
         return self.spec.likelihood
 
     @property
     def noise(self) -> float:
+        """The factor that is common to all outputs' noise."""
         return self.likelihood.noise.factor
 
-    @property
-    def noise_shape(self) -> tuple[int, ...]:
-        """That of the noise which can be changed output by output."""
-        return () if self.residual_squares is None else tuple(self.residual_squares.shape)
-
     def scale_at(self, noise: float) -> float:
+        """The factor on the curvature, if the noise's common factor were `noise`."""
         return 1 / (self.temperature * noise**self.spec.noise_power)
 
-    def log_likelihood(self, noise: float) -> float:
-        totals = self.totals
-        spread = totals.outputs * math.log(noise) + totals.squares / (2 * noise**2)
-        return (totals.log_likelihood - spread) / self.temperature
+    # The evidence
 
     def require_evidence(self) -> None:
+        """Refuse a posterior whose sums no longer give the evidence."""
         if self.no_evidence:
             raise SubnetlapError(
                 f"This posterior has no evidence: {self.no_evidence}. Tune on validation data, as "
                 "in tune(validation), or use the evidence before the update."
             )
 
+    def residuals(self, by_noise_group: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The summed squared residuals in units of the noise, and how many they are.
+
+        Both have an entry for each noise group, or else one for all outputs.
+        """
+        totals = self.totals
+        if not by_noise_group or self.residual_squares is None:
+            return np.array([totals.squares / self.noise**2]), np.array([totals.outputs])
+        squares, counts = self.likelihood.noise.by_group(self.residual_squares, totals.outputs)
+        return squares.numpy() / self.noise**2, counts.numpy()
+
+    def evidence(
+        self, log_det: Differentiable, groups: Sequence[int] = (), by_noise_group: bool = False
+    ) -> Evidence:
+        """The log-evidence as a function, given each tensor's prior group; by default one for all.
+
+        `log_det` must take the same groups of the prior and of the noise.
+        """
+        penalties = self.prior.penalties(self.mean).numpy()
+        penalties = np.bincount(groups or [0] * len(penalties), weights=penalties)
+        squares, counts = self.residuals(by_noise_group)
+        constant = self.totals.log_likelihood - self.totals.outputs * math.log(self.noise)
+        if not self.likelihood.noise.is_free:  # the heads' squares are part of the log-likelihood
+            constant += float(squares.sum() - self.totals.squares) / 2
+        power = self.spec.noise_power
+        return Evidence(constant, squares, counts, penalties, self.temperature, power, log_det)
+
     def log_evidence(self) -> float:
-        complexity = float(self.prior.penalties(self.mean).sum()) + self.covariance.log_det_ratio()
-        return self.log_likelihood(self.noise) - complexity / 2
+        """The Laplace estimate of log p(data): the value of `evidence` at zero."""
+        evidence = self.evidence(lambda zero: (self.covariance.log_det_ratio(), zero))
+        return evidence(np.zeros(2))[0]
+
+    # Another prior or noise
 
     def with_likelihood(self, likelihood: FoldedLikelihood) -> "FitState":
+        """The same sums under another likelihood, which must have the same curvature."""
         return replace(self, spec=replace(self.spec, likelihood=likelihood))
 
-    def with_more_noise(self, factors: Tensor) -> "FitState":
-        """As if fitted with the noise times one factor (1,), or one for each output kept apart."""
-        old, totals = self.likelihood, self.totals
-        if len(factors) == 1:
-            return self.with_likelihood(old.at_noise_factor(self.noise * float(factors)))
-        assert self.residual_squares is not None
-        new = old.with_noise(old.noise.given(old.noise.std * factors.view(self.noise_shape)))
-        # The sums are taken at a noise factor of 1.
-        proportions = new.noise.std / new.noise.factor
-        gains = (old.noise.std / old.noise.factor / proportions).square()
-        squares, each = self.residual_squares * gains, totals.outputs / len(factors)
-        totals = replace(
-            totals,
-            log_likelihood=totals.log_likelihood + each * float(gains.log().sum()) / 2,
-            squares=float(squares.sum()),
-            direction_squares=each * float(proportions.pow(-2).sum()),
-        )
-        return replace(
-            self.with_likelihood(new),
-            curvature=by_noise_group(self.curvature).reweighted(gains.flatten()),
-            totals=totals,
-            residual_squares=squares,
-        )
-
     def rescaled(self, prior_factor: float, noise: float) -> "FitState":
-        """With another level of prior and noise, keeping the decompositions made so far."""
+        """The posterior at another level of prior and noise, with the decompositions so far."""
         other = replace(self, prior=self.prior.scaled(prior_factor))
         other = other.with_likelihood(self.likelihood.at_noise_factor(noise))
         vars(other)["covariance"] = self.covariance.rescaled(self.scale_at(noise), prior_factor)
         return other
+
+    def with_more_noise(self, factors: Tensor) -> "FitState":
+        """As if fitted with the noise times one factor (1,), or one for each output or head."""
+        noise = self.likelihood.noise
+        if not noise.is_free and np.allclose(factors.numpy(), 1, rtol=1e-12, atol=0):
+            return self
+        if noise.is_free and len(factors) == 1:
+            factor = noise.factor * float(factors)
+            return self.with_likelihood(self.likelihood.at_noise_factor(factor))
+        if self.residual_squares is None:
+            raise SubnetlapError(f"{NOT_KEPT_BY_HEAD}; fit again with the other noise_std.")
+        new_noise = noise.times(factors, self.residual_squares.shape)
+        # The sums are taken at a common factor of 1, so only the rest of the change enters them.
+        gains = (factors * (noise.factor / new_noise.factor)) ** -2
+        squares, counts = noise.by_group(self.residual_squares, self.totals.outputs)
+        totals = self.totals + Totals(log_likelihood=float(counts @ gains.log()) / 2)
+        if noise.is_free:
+            directions = float(counts @ (new_noise.std.flatten() / new_noise.factor) ** -2)
+            totals = replace(totals, squares=float(squares @ gains), direction_squares=directions)
+        else:
+            totals += Totals(log_likelihood=-float(squares @ (gains - 1)) / 2)
+        return replace(
+            self.with_likelihood(self.likelihood.with_noise(new_noise)),
+            curvature=by_noise_group(self.curvature).reweighted(gains),
+            totals=totals,
+            residual_squares=noise.reweighted_sums(self.residual_squares, gains),
+        )

@@ -1,149 +1,125 @@
-"""The numbers that separate tuning moves, and a search over them by gradient."""
+"""The user's options for tuning, and the numbers that they let a search move."""
 
-from collections.abc import Callable, Sequence
+import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..errors import warn
-from ..posterior.state import FitState
+from ..errors import SubnetlapError, check_positive, warn
+from ..posterior.state import NOT_KEPT_BY_HEAD, FitState
 from ..structures.responses import SearchSpace
-from ..support.devices import CPU
 
-_MOST_STEPS = 100  # of one run
+DECADE = math.log(10)
+DEFAULT_BOUNDS = (1e-4, 1e8)
 
-# From the logarithms of factors on the groups' priors and on the noises, to a scalar.
-Loss = Callable[[Tensor, Tensor], Tensor]
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `Laplace.tune`."""
+
+    bounds: tuple[float, float]  # on each prior group's largest precision
+    separately: bool
+    noise: bool
+
+    @classmethod
+    def checked(cls, *, bounds: object, separately: bool, noise: bool) -> Self:
+        """Read the user's arguments, or refuse them."""
+        if isinstance(bounds, tuple | list) and len(bounds) == 2:
+            low, high = (check_positive("Each of bounds", bound) for bound in bounds)
+            if low < high:
+                return cls(bounds=(low, high), separately=separately, noise=noise)
+        raise SubnetlapError(f"bounds must be (lowest, highest) prior precision; got {bounds!r}.")
+
+    def tunes_heads(self, state: FitState) -> bool:
+        """Whether each head's noise is tuned, for which validation data is read several times."""
+        has_heads = bool(state.likelihood.noise.group_shape)
+        return self.noise and has_heads and state.residual_squares is not None
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """A point holds the logarithm of a factor on each group's prior, and then on each noise."""
+    """A point holds the logarithm of a factor on each prior group, and then on each noise group."""
 
-    names: list[str]  # of the groups
-    groups: list[int]  # of each tensor
-    bounds: tuple[float, float]  # on each group's largest prior precision
+    bounds: tuple[float, float]
+    names: list[str]  # of the prior groups
+    groups: list[int]  # the prior group of each tensor
     tunes_noise: bool
-    noises: int  # one for each output, or 1
+    by_noise_group: bool = False  # or else there is one factor on all the noise
+    noises: int = 1
 
     @classmethod
-    def of(cls, state: FitState, bounds: tuple[float, float], tune_noise: bool) -> "Space":
-        own = state.prior.group_names()
-        names = list(dict.fromkeys(own))
-        noises = max(1, state.curvature.outputs) if tune_noise else 1
-        if tune_noise and noises == 1 and state.totals.outputs > state.totals.examples:
+    def common(cls, state: FitState, options: Options) -> "Space":
+        """One factor on the whole prior, and one on the noise if the likelihood has that."""
+        tunes_noise = options.noise and state.likelihood.noise.is_free
+        return cls(options.bounds, ["all"], [0] * len(state.curvature.parts), tunes_noise)
+
+    @classmethod
+    def of(cls, state: FitState, options: Options) -> "Space":
+        """All that the options ask for, with a warning for any noise that cannot be had."""
+        space = cls.common(state, options)
+        if options.separately:
+            by_tensor = state.prior.group_names()
+            names = list(dict.fromkeys(by_tensor))
+            space = replace(space, names=names, groups=[names.index(name) for name in by_tensor])
+        by_output = options.separately and space.tunes_noise
+        if state.curvature.noise_groups and (by_output or options.tunes_heads(state)):
+            noises = state.curvature.noise_groups
+            return replace(space, tunes_noise=True, by_noise_group=True, noises=noises)
+        if by_output and state.totals.outputs > state.totals.examples:
             warn(f"Only a factor common to all outputs' noise is tuned: {_why_common(state)}.")
-        return cls(names, [names.index(name) for name in own], bounds, tune_noise, noises)
+        if options.noise and state.likelihood.noise.group_shape:
+            warn(f"{NOT_KEPT_BY_HEAD}, so only the prior is tuned. Pass noise_std to fit.")
+        return space
 
     @property
-    def size(self) -> int:
-        """How many numbers are tuned."""
-        return len(self.names) + self.noises * self.tunes_noise
+    def is_common(self) -> bool:
+        """Whether it has no more than one factor on the prior and one on the noise."""
+        return len(self.names) == self.noises == 1
 
     def levels(self, state: FitState) -> np.ndarray:
+        """The largest prior precision in each group."""
         levels = np.zeros(len(self.names))
         np.maximum.at(levels, self.groups, [float(v.max()) for v in state.prior.precision.values])
         return levels
 
-    def by_group(self, values: Tensor) -> np.ndarray:
-        """(tensors,) -> the sum within each group."""
-        return np.bincount(self.groups, values.numpy())
-
-    def box(self, state: FitState, log_noises: np.ndarray) -> np.ndarray:
-        """(point, 2): the lowest and highest, given those of the noises."""
+    def box(self, state: FitState, noise_ranges: np.ndarray) -> np.ndarray:
+        """The lowest and highest of each coordinate, (coordinates, 2), given the noises'."""
         factors = np.log(np.array(self.bounds) / self.levels(state)[:, None])
-        noises = np.broadcast_to(log_noises * self.tunes_noise, (self.noises, 2))
+        noises = np.broadcast_to(noise_ranges * self.tunes_noise, (self.noises, 2))
         return np.concatenate([factors, noises])
 
-    def freedom(self, state: FitState, box: np.ndarray) -> SearchSpace:
+    def for_covariance(self, state: FitState, box: np.ndarray) -> SearchSpace:
+        """The same freedom, as the covariance's responses take it."""
         factors, noises = np.split(box, [len(self.names)])
-        power = state.spec.noise_power
-        span = factors.min() + power * noises.min(), factors.max() + power * noises.max()
-        return SearchSpace(self.groups, self.noises > 1, span)
+        noises = state.spec.noise_power * noises
+        span = (factors.min() + noises.min(), factors.max() + noises.max())
+        return SearchSpace(self.groups, by_noise_group=self.noises > 1, span=span)
 
     def moved(self, state: FitState, point: np.ndarray) -> FitState:
-        log_factors, log_noises = np.split(point, [len(self.names)])
-        scaled = state.prior.precision.scaled(torch.from_numpy(np.exp(log_factors)[self.groups]))
+        """The posterior at `point`."""
+        factors, noises = torch.from_numpy(np.exp(point)).tensor_split([len(self.names)])
+        scaled = state.prior.precision.scaled(factors[self.groups])
         # Rounding must not cross a bound. A group's smaller values may lie below the lower one.
         low, high = self.bounds
         values = [
-            each.clamp(max=high).where(each >= low, each.where(each < low * (1 - 1e-12), low))
+            each.clamp(max=high).masked_fill((each < low) & (each >= low * (1 - 1e-12)), low)
             for each in scaled.values
         ]
-        state = replace(state, prior=replace(state.prior, precision=replace(scaled, values=values)))
-        return state.with_more_noise(torch.from_numpy(np.exp(log_noises)))
+        prior = replace(state.prior, precision=replace(scaled, values=values))
+        return replace(state, prior=prior).with_more_noise(noises)
 
     def inside(self, state: FitState) -> FitState:
-        """A common factor bounds only the largest group."""
+        """Raise each group to the lower bound, as a common factor bounds only the largest."""
         raised = np.log(self.bounds[0] / self.levels(state)).clip(min=0)
         return self.moved(state, np.append(raised, 0.0))
 
 
-@dataclass(frozen=True, eq=False)
-class Optimum:
-    point: np.ndarray
-    slopes: np.ndarray
-    box: np.ndarray
-    gain: float  # by which the loss is lower than at zero
-
-    def warn_of_edges(self, space: Space, criterion: str, least_slope: float) -> None:
-        """Only where an edge holds the search back: a layer whose variance is useless is common."""
-        low = (self.point <= self.box[:, 0] + 1e-9) & (self.slopes > least_slope)
-        high = (self.point >= self.box[:, 1] - 1e-9) & (self.slopes < -least_slope)
-        priors, noises = np.split(low | high, [len(space.names)])
-        if priors.any():
-            names = [repr(name) for name, held in zip(space.names, priors, strict=True) if held]
-            warn(
-                f"The best prior precision by {criterion} is at the edge of the range searched, "
-                f"for {', '.join(names[:5])}{' and others' * (len(names) > 5)}. Pass wider bounds= "
-                "to tune."
-            )
-        if space.tunes_noise and noises.any():
-            warn(
-                f"The best noise_std by {criterion} is at the edge of the range searched. Pass "
-                "noise=False to tune to keep your own noise."
-            )
-
-
-def minimise(
-    loss: Loss,
-    space: Space,
-    box: np.ndarray,
-    starts: Sequence[np.ndarray],
-    stiffness: np.ndarray,
-    tolerance: float,
-    device: torch.device,
-) -> Optimum:
-    """The best of L-BFGS runs from `starts`, each until its steps gain less than `tolerance`.
-
-    `stiffness` is a guess at the loss's second derivatives, and sets the units of the search.
-    """
-    from scipy.optimize import minimize  # slow to import
-
-    units = np.sqrt(stiffness)
-
-    def evaluate(scaled: np.ndarray) -> tuple[float, np.ndarray]:
-        point = torch.from_numpy(scaled / units).to(device).requires_grad_()
-        with torch.enable_grad():
-            value = loss(*point.split([len(space.names), space.noises])).to(device)
-            (slopes,) = torch.autograd.grad(value, point)
-        both = torch.cat([value.detach()[None], slopes]).to(CPU).numpy()
-        return (both[0], both[1:] / units) if np.isfinite(both).all() else (1e30, 0 * units)
-
-    centre = evaluate(np.zeros(len(box)).clip(*box.T) * units)[0]
-
-    def lowered(scaled: np.ndarray) -> tuple[float, np.ndarray]:
-        value, slopes = evaluate(scaled)
-        return value - centre, slopes  # so that the tolerance is not relative to a constant
-
-    options = {"ftol": tolerance, "gtol": tolerance, "maxfun": _MOST_STEPS, "maxcor": 30}
-    settings: Any = {"jac": True, "bounds": box * units[:, None], "options": options}
-    runs = [minimize(lowered, each.clip(*box.T) * units, **settings) for each in starts]
-    best = min(runs, key=lambda run: run.fun)
-    return Optimum(best.x / units, best.jac * units, box, -best.fun)
+def noise_proportions(mean_squares: np.ndarray) -> np.ndarray:
+    """The logarithms of factors that divide up a common noise as these residuals would."""
+    mean_squares = mean_squares.clip(min=1e-300)
+    return np.log(mean_squares / mean_squares.mean()) / 2
 
 
 def _why_common(state: FitState) -> str:

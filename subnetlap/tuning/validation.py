@@ -1,8 +1,10 @@
-"""Passes over validation examples: their NLL, and records from which a search can compute it."""
+"""Tuning by the NLL on validation data."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -10,192 +12,154 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..data.subsample import Subsample
-from ..errors import warn
-from ..jacobians.chunk import Chunk
+from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
-from ..jacobians.directions import Directions
-from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links.quadrature import Quadrature, default_points
-from ..model.layout import OutputLayout
-from ..posterior.curvature import labelled_chunks, outputs_by_position
+from ..jacobians.rows import Rows
+from ..likelihoods.links.quadrature import Quadrature
+from ..posterior.linearisation import linearise
 from ..posterior.state import FitState
-from ..prediction.exact import covariance_request
-from ..structures.responses import SearchSpace, response_of
+from ..prediction.choice import choose_predictor
+from ..prediction.drawn.predictor import DrawnPredictor
+from ..prediction.predictor import Wanted
 from ..support.devices import CPU, send
+from . import drawn
+from .evidence import best_common_evidence
+from .head_noise import with_likeliest_head_noise
+from .passes import Read, output_chunks
+from .records import RecordedNll
+from .search import SMALL_GAIN, ByAutograd, Optimum, minimise, warn_of_edges
+from .space import DECADE, Options, Space, noise_proportions
+from .table import best_common_nll
 
-FEWER_CLASSES = "Tune on the evidence instead, with no data."
-
-_RECORDS_SHARE, _BLOCK_SHARE = 0.4, 0.4  # of the memory limit
-_BLOCK_BYTES = 2**26  # larger blocks are no quicker
-_ENOUGH_EXAMPLES = 1000  # with room for fewer, records are made smaller even if less exact
-_FEW_EXAMPLES = 256  # that a search takes however long its steps are
+_ROUNDS = 3
+_KEPT_EXAMPLES = 2**15
+_OFFSETS = {2: (-3, -1.5, 0, 1.5, 3), 3: (-2, 0, 2)}  # in decades, for a scan of so few groups
 
 
-def output_chunks(
-    state: FitState, session: Session, group: Batch, copies: int = 1, row_bytes: int = 0
-) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
-    """Chunks whose rows give the covariance at each position, with their outputs and targets.
+def by_validation(state: FitState, read: Read, options: Options) -> FitState:
+    """The posterior whose prior and noise have the lowest NLL on the data that `read` gives.
 
-    Their reader may hold `copies` of the covariances, and `row_bytes` for each row.
+    It is called once, with None, unless `options.tunes_heads(state)`.
     """
-    likelihood, layout = folding(state, session, group)
-    request = covariance_request(
-        state.covariance, layout, layout.width, session, copies, FEWER_CLASSES
+    if options.tunes_heads(state):
+        # The noises of the plain network, a prior for those, and the noises beside its variance.
+        options = replace(options, noise=False)
+        state = with_likeliest_head_noise(state, read, plain=True)
+        with read(None) as (session, groups):
+            state, _ = best_common_nll(state, session, groups, options)
+        state = with_likeliest_head_noise(state, read, plain=False)
+    with read(None) as (session, groups):
+        space = Space.of(state, options)
+        predictor, groups = choose_predictor(session, state, None, groups, Wanted())
+        needs_draws = isinstance(predictor, DrawnPredictor)
+        if needs_draws and space.is_common:
+            return drawn.by_validation(state, session, groups, options.bounds, quiet=False)
+        if needs_draws:
+            raise SubnetlapError(
+                "Over a vocabulary this large, only the prior's common factor can be tuned on "
+                "data. Take its proportions from the evidence first: "
+                "tune(separately=True).tune(data)."
+            )
+        if space.is_common:
+            state, edges = best_common_nll(state, session, groups, options)
+        else:
+            state, edges = _separately(state, session, groups, space, options)
+        warn_of_edges(state, space, edges, "validation NLL")
+    return state
+
+
+def _separately(
+    state: FitState, session: Session, groups: Iterable[Batch], space: Space, options: Options
+) -> tuple[FitState, np.ndarray]:
+    """The common factors see all the data. The rest reads a bounded sample, kept on the way."""
+    kept = Subsample(_KEPT_EXAMPLES, session.memory_limit)
+
+    def keeping() -> Iterator[Batch]:
+        for group in groups:
+            kept.read([group])
+            yield group
+
+    common, _ = best_common_nll(state, session, keeping(), options)
+    best = space.inside(common)
+    # The NLL is not convex, and is flat wherever a prior is far too strong or too weak to matter.
+    # So the first round also starts from the evidence's choice, which lies between.
+    level = best_common_evidence(common, replace(options, noise=False))[0].covariance.level
+    for done in range(_ROUNDS):
+        optimum, is_exact = _optimum(best, session, kept, space, None if done else level)
+        steps = (1.0,) if is_exact else (1.0, 0.5)
+        candidates = [space.moved(best, step * optimum.point) for step in steps]
+        nlls, weights = _nlls([best, *candidates], session, kept)
+        improvements = np.nan_to_num(nlls[0] - nlls[1:], nan=-np.inf)
+        index = int((improvements @ weights).argmax())
+        mean = np.average(improvements[index], weights=weights)
+        if not mean > _chance_improvement(improvements[index] - mean, weights, kept, space):
+            break
+        best = candidates[index]
+        if is_exact or mean < 10 * SMALL_GAIN:
+            break
+    return best, optimum.edges
+
+
+def _optimum(
+    state: FitState, session: Session, kept: Subsample, space: Space, level: float | None
+) -> tuple[Optimum, bool]:
+    """The optimum of the NLL's model, and whether that is exact. `level` gives a second start."""
+    # A common noise follows the largest output, so the others' may lie far below it.
+    decades = np.array([-8, 2] if space.by_noise_group else [-3, 2])
+    box = space.box(state, DECADE * decades)
+    nll = RecordedNll(state, session, kept, space.for_covariance(state, box))
+    loss = ByAutograd(nll, space, state.covariance.device)
+    priors = len(space.names)
+    starts = [np.zeros(len(box))]
+    if level is not None:
+        if space.by_noise_group:
+            starts[0][priors:] = noise_proportions(nll.mean_squares(space.noises))
+        middle = np.log(level / space.levels(state))
+        # A scan, as another group may explain the same errors better.
+        offsets = product(DECADE * np.array(_OFFSETS.get(priors, [0])), repeat=priors)
+        scan = [np.append(middle + each, starts[0][priors:]).clip(*box.T) for each in offsets]
+        starts.append(min(scan, key=loss.value) if len(scan) > 1 else scan[0])
+    stiffness = np.array([0.01] * priors + [2 / space.noises] * space.noises)
+    optimum = minimise(
+        loss, box, starts, stiffness=stiffness, tolerance=1e-7, least_slope=SMALL_GAIN
     )
-    request = replace(request, row_bytes=request.row_bytes + row_bytes)
-
-    def choose_directions(f: Tensor, y: Tensor, place: slice) -> Directions:
-        units = Directions.identity(f, layout)
-        if not likelihood.link.is_softmax:
-            return units
-        # A shift common to all logits changes nothing, and would drown the rest in float32.
-        return Directions((units.vectors[0, 0] - 1 / layout.width).expand_as(units.vectors), layout)
-
-    targets = likelihood.labels.fold(group, layout)
-    return labelled_chunks(session, group, targets, layout, request, choose_directions)
+    return optimum, nll.response.is_exact
 
 
-def folding(
-    state: FitState, session: Session, group: Batch
-) -> tuple[FoldedLikelihood, OutputLayout]:
-    spec, layout = state.spec.for_outputs(session.output_shape(group), group.targets)
-    return spec.likelihood, layout
-
-
-def scores(
+def _nlls(
     states: Sequence[FitState], session: Session, kept: Subsample
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each kept example's NLL under each state, (states, examples), and the examples' weights."""
-    link, nlls, weights = Quadrature(session.dtype, may_wait=False), [], []
-    for batch, counts in kept.sample(len(kept)):
-        layout = folding(states[0], session, batch)[1]
-        likelihoods = [folding(state, session, batch)[0] for state in states]
-        targets = [
-            send(e.labels.fold(batch, layout), states[0].covariance.device) for e in likelihoods
-        ]
-        for chunk, f, _ in output_chunks(states[0], session, batch, 2 * len(states)):
-            pieces = [
-                torch.stack([s.covariance.diagonal_blocks(rows, layout.width) for s in states])
-                for rows in chunk.pieces()
-            ]
-            covariances = torch.cat([each.unflatten(1, (len(f), -1)) for each in pieces], dim=2)
+    quadrature = Quadrature(session.dtype, may_wait=False)
+    first = states[0].covariance
+
+    def blocks(rows: Rows, width: int) -> Tensor:
+        return torch.stack([state.covariance.diagonal_blocks(rows, width) for state in states])
+
+    nlls = []
+    batches, weights = zip(*kept.sample(len(kept)), strict=True)
+    for batch in batches:
+        groups = [linearise(session, state.spec, batch) for state in states]
+        targets = [send(group.y, first.device) for group in groups]  # which hold each one's noise
+        for chunk in output_chunks(groups[0], first, copies=2 * len(states)):
+            covariances = chunk.blocks(partial(blocks, width=groups[0].layout.width))
             terms = [
-                likelihood.link.log_predictive(f, covariance, y[chunk.place], link).detach()
-                for likelihood, covariance, y in zip(likelihoods, covariances, targets, strict=True)
+                group.likelihood.link.log_predictive(chunk.f, each, y[chunk.place], quadrature)
+                for group, each, y in zip(groups, covariances, targets, strict=True)
             ]
-            nlls.append(-torch.stack(terms))
-            del chunk, pieces, covariances
-        weights.append(counts)
+            nlls.append(-torch.stack(terms).detach())
+            del chunk, covariances, terms
     return torch.cat(nlls, dim=1).to(CPU).numpy(), np.concatenate(weights)
 
 
-@dataclass(frozen=True, eq=False)
-class _Block:
-    """Examples of one shape, few enough for their graph to be kept."""
+def _chance_improvement(
+    deviations: np.ndarray, weights: np.ndarray, kept: Subsample, space: Space
+) -> float:
+    """What the kept examples' mean NLL may improve by, with no improvement on all the data.
 
-    likelihood: FoldedLikelihood
-    outputs: Tensor  # (positions,): the noise that each has
-    records: Tensor
-    f: Tensor
-    y: Tensor
-    weights: Tensor
-
-
-class RecordedNll:
-    """The mean NLL of as many kept examples as fit, under other priors and noises."""
-
-    def __init__(
-        self, state: FitState, session: Session, kept: Subsample, freedom: SearchSpace
-    ) -> None:
-        self.state, self.groups = state, freedom.count
-        self.link = Quadrature(session.dtype, may_wait=False)
-        layouts = [folding(state, session, batch)[1] for batch, _ in kept.sample(len(kept))]
-        width, positions = max(e.width for e in layouts), max(e.positions for e in layouts)
-        limit = session.owner.memory_limit
-        room = int(_RECORDS_SHARE * limit) // positions
-        self.response = response_of(
-            state.covariance, freedom, width, room // min(len(kept), _ENOUGH_EXAMPLES)
-        )
-        self.record_bytes = self.response.record_bytes(width)
-        fitting = max(1, room // (self.record_bytes + 24 * width))
-        if fitting < min(len(kept), _FEW_EXAMPLES // 4):
-            warn(
-                f"Only {fitting} validation examples fit in memory_limit for tuning separately, "
-                "so it may gain little. Pass a larger one to fit or load, or tune on the evidence."
-            )
-        quick = max(_FEW_EXAMPLES, self.response.most_rows // (positions * width))
-        graph = 5 * self.record_bytes + 24 * width * (default_points(width) + 4 * width)
-        step = max(1, min(int(_BLOCK_SHARE * limit), _BLOCK_BYTES) // (positions * graph))
-        self.blocks = [
-            self._block(session, batch[start : start + step], counts[start : start + step], freedom)
-            for batch, counts in kept.sample(min(fitting, quick))
-            for start in range(0, len(batch), step)
-        ]
-        self.targets = float(sum(each.weights.sum() * each.f.shape[1] for each in self.blocks))
-
-    def mean_squares(self, outputs: int) -> Tensor:
-        """Of each output's residuals, in units of its noise, on the CPU."""
-        sums = self.blocks[0].f.new_zeros(outputs)
-        for block in self.blocks:
-            squares = block.likelihood.noise.squares(block.f, block.y)
-            sums.index_add_(0, block.outputs, block.weights @ squares)
-        return sums.to(CPU) * outputs / (self.targets * self.state.noise**2)
-
-    def __call__(self, log_factors: Tensor, log_noises: Tensor) -> Tensor:
-        """Differentiable once. Only one block's graph is held at a time."""
-        log_gains = -self.state.spec.noise_power * log_noises
-        shared = [log_noises.exp(), *self.response.solve(log_factors, log_gains)]
-        noises, *solved = leaves = [t.detach().requires_grad_(t.requires_grad) for t in shared]
-        total = log_factors.new_zeros(())
-        for block in self.blocks:
-            covariances = self.response.covariances(solved, block.records, block.outputs)
-            y = block.likelihood.noise.scaled_targets(block.y, noises[block.outputs])
-            terms = block.likelihood.link.log_predictive(block.f, covariances, y, self.link)
-            nll = -(terms @ block.weights) / self.targets
-            if noises.requires_grad:
-                nll.backward(inputs=[leaf for leaf in leaves if leaf.requires_grad])
-            total += nll.detach()
-        for tensor, leaf in zip(shared, leaves, strict=True):
-            if leaf.grad is not None:
-                total = total + (leaf.grad * (tensor - leaf.detach())).sum()
-        return total
-
-    def value(self, point: np.ndarray) -> float:
-        """At the factors' logarithms followed by the noises', with no slopes."""
-        logs = send(torch.from_numpy(point), self.state.covariance.device)
-        return float(self(logs[: self.groups], logs[self.groups :]).nan_to_num(math.inf))
-
-    def _block(
-        self, session: Session, batch: Batch, counts: np.ndarray, freedom: SearchSpace
-    ) -> _Block:
-        state, device, found = self.state, self.state.covariance.device, []
-        likelihood, layout = folding(state, session, batch)
-        row_bytes = 3 * self.record_bytes // layout.width
-        for chunk, f, y in output_chunks(state, session, batch, 1, row_bytes):
-            pieces = [self.response.record(rows, layout.width) for rows in chunk.pieces()]
-            found.append((torch.cat([each.unflatten(0, (len(f), -1)) for each in pieces], 1), f, y))
-            del chunk, pieces
-        outputs = [0] * layout.positions
-        if freedom.by_noise_group:
-            outputs = outputs_by_position(state.noise_shape, layout)
-        records, f, y = (torch.cat(each) for each in zip(*found, strict=True))
-        return _Block(
-            likelihood,
-            torch.tensor(outputs, device=device),
-            records,
-            f,
-            y,
-            send(torch.from_numpy(counts), device),
-        )
-
-
-def is_worth_it(gains: np.ndarray, weights: np.ndarray, kept: Subsample, tuned: int) -> bool:
-    """Whether kept examples' `gains` show one on all the data, after `tuned` numbers were fitted.
-
-    If some were not kept, it must exceed what fitting alone would gain, and two standard errors.
+    If some were not kept, that is what fitting alone would give, and two standard errors.
     """
-    mean = float(np.average(gains, weights=weights))
     if len(kept) < kept.capacity or len(kept) == kept.population:
-        return mean > 0
-    error = math.sqrt(np.square(weights * (gains - mean)).sum()) / weights.sum()
-    return bool(mean > tuned / len(kept) + 2 * error)
+        return 0.0
+    tuned = len(space.names) + space.noises * space.tunes_noise
+    return tuned / len(kept) + 2 * math.hypot(*weights * deviations) / float(weights.sum())

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.tuning import separately as tuning_separately
-from subnetlap.tuning import space as tuning_space
+from subnetlap.tuning import search as tuning_search
+from subnetlap.tuning import validation as tuning_validation
 from tests.helpers.oracle import assert_matches
 from tests.helpers.peak import peak_of
 from tests.helpers.zoo import seeded
@@ -64,8 +64,8 @@ CALLS = {
     ],
 )
 def test_each_call_stays_near_the_limit(call, structure, monkeypatch):
-    monkeypatch.setattr(tuning_space, "_MOST_STEPS", 1)  # each step takes the same
-    monkeypatch.setattr(tuning_separately, "_OFFSETS", {})
+    monkeypatch.setattr(tuning_search, "_MOST_STEPS", 1)  # each step takes the same
+    monkeypatch.setattr(tuning_validation, "_OFFSETS", {})
     laplace = fitted(structure)
     assert peak_of(lambda: CALLS[call](laplace, *images()[1:]))[1] < 1.5 * LIMIT
 

@@ -16,7 +16,7 @@ from .layered import Layered
 from .solve import LayerCovariance, Power
 from .tiles import layer_between, layer_sweep
 
-_NO_DATA = 1e18  # a ridge beside which no curvature counts, and whose inverse float32 holds
+NO_DATA = 1e18  # a ridge beside which no curvature counts, and whose inverse float32 holds
 
 
 class KronCovariance(BlockCovariance):
@@ -75,9 +75,9 @@ class KronCovariance(BlockCovariance):
         return self.sweep(rows, size, ridge)[0] / self.scale
 
     def with_prior(self, rows: Rows, size: int) -> Tensor:
-        ridges = torch.tensor([self.ridge, _NO_DATA], dtype=torch.float64, device=CPU)
+        ridges = torch.tensor([self.ridge, NO_DATA], dtype=torch.float64, device=CPU)
         posterior, prior = self.sweep(rows, size, send(ridges, self.device))
-        return torch.stack([posterior / self.scale, prior * (_NO_DATA / self.level)])
+        return torch.stack([posterior / self.scale, prior * (NO_DATA / self.level)])
 
     @property
     def blocks(self) -> list[list[int]]:

@@ -21,7 +21,7 @@ from .gram import GramResponse
 from .kron import kron_log_det
 from .table import TableResponse
 
-__all__ = ["LogDet", "Response", "SearchSpace", "log_det_near", "response_of"]
+__all__ = ["Response", "SearchSpace", "log_det_near", "response_of"]
 
 _KERNELS_BYTES = 2**28  # up to which the log-determinant keeps a kernel for each prior group
 _DENSE_WEIGHTS = 1024  # up to which a dense response stands in for a table that would be inexact
