@@ -8,15 +8,14 @@ from torch import Tensor, nn
 from ..data.batches import Batch
 from ..data.reading import make_batch
 from ..data.streams import nonempty
-from ..model.layout import OutputLayout
 from ..model.output_reader import OutputLike
 from ..subnet import Subnet
 from ..support.memory import DEFAULT_MEMORY_LIMIT, require_memory
 from ..types import Engine, Indices, Inputs
-from .differentiator import Differentiator, Session
-from .directions import Directions
+from .differentiator import Differentiator
 from .planning.plan import Plan
 from .planning.sizes import RowRequest
+from .session import Session
 
 
 def jacobian(
@@ -96,22 +95,24 @@ def plan(
 
 
 def one_batch(x: Inputs) -> Batch:
+    """A public call's inputs as a detached batch. Refuses one with no examples."""
     return nonempty(make_batch(x).map(Tensor.detach))
 
 
 def jacobian_in(session: Session, batch: Batch) -> tuple[Tensor, Tensor]:
+    """What `jacobian` returns, from a session that is open already."""
     like = session.profile(batch).outputs
-    layout, size = OutputLayout(tuple(like.shape[1:]), None), len(session.owner.subnet)
-    shape = (len(batch), layout.positions, size)
+    count = like.shape[1:].numel()
+    shape = (len(batch), count, len(session.subnet))
     cure = "Pass fewer examples, or a smaller subnet."
     require_memory(math.prod(shape) * like.element_size(), like.device, "The Jacobian", cure)
-    result, outputs = like.new_empty(shape), []
-    request = RowRequest(layout.positions)
-    for chunk in session.chunks(batch, request, lambda f, _: Directions.identity(f, layout)):
+    result = like.new_empty(shape)
+    outputs = []
+    for chunk in session.jacobian_chunks(batch, RowRequest(count)):
         outputs.append(chunk.outputs)
         start = 0
         for rows in chunk.pieces():
             with torch.set_grad_enabled(session.differentiable):
                 rows.write(result[chunk.place, start : start + rows.directions])
             start += rows.directions
-    return result.reshape(len(batch), *layout.shape, size), torch.cat(outputs)
+    return result.reshape(len(batch), *like.shape[1:], shape[2]), torch.cat(outputs)

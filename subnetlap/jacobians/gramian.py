@@ -7,18 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch
-from ..model.layout import OutputLayout
 from ..model.output_reader import OutputLike
 from ..subnet import Subnet
 from ..support.memory import DEFAULT_MEMORY_LIMIT, require_memory
 from ..types import Engine, Indices, Inputs
-from .differentiator import Differentiator, Session
-from .directions import Directions
+from .differentiator import Differentiator
 from .front import one_batch
 from .planning.plan import Plan
 from .planning.sizes import RowRequest
 from .products import kernel
 from .rows import Rows
+from .session import Session
 
 
 def gramian(
@@ -54,21 +53,17 @@ def gramian(
     with differentiator.open() as session:
         shapes = [(len(batch), *session.output_shape(batch)) for batch in (first, second)]
         height, width = map(math.prod, shapes)
-        device, dtype = session.sandbox.device, session.dtype
-        require_memory(
-            height * width * dtype.itemsize, device, "The Gramian", "Pass fewer examples."
-        )
-        result = torch.empty(height, width, dtype=dtype, device=device)
+        needed = height * width * session.dtype.itemsize
+        require_memory(needed, session.device, "The Gramian", "Pass fewer examples.")
+        result = torch.empty(height, width, dtype=session.dtype, device=session.device)
         for examples, numbers, rows in _pieces(session, first, height):
             # For a symmetric result, earlier examples are enough, and the mirror gives the rest.
-            whole = rows.directions == height // len(first)
-            others = (
-                second if x2 is not None else first[: examples.start if whole else examples.stop]
-            )
-            if x2 is None and whole:
-                result[numbers[:, None], numbers] = kernel(rows, rows, dtype=dtype)
-            for _, other_numbers, other in _pieces(session, others, width):
-                result[numbers[:, None], other_numbers] = kernel(rows, other, dtype=dtype)
+            partners = second if x2 is not None else first[: examples.stop]
+            if x2 is None and rows.directions == height // len(first):
+                partners = first[: examples.start]
+                result[numbers[:, None], numbers] = kernel(rows, rows, dtype=session.dtype)
+            for _, other_numbers, other in _pieces(session, partners, width):
+                result[numbers[:, None], other_numbers] = kernel(rows, other, dtype=session.dtype)
         if x2 is None:
             result.tril_()
             result += result.tril(-1).T
@@ -77,18 +72,14 @@ def gramian(
 
 
 def _pieces(session: Session, batch: Batch, partners: int) -> Iterator[tuple[slice, Tensor, Rows]]:
-    """Identity rows, with their examples and their numbers among all the batch's rows."""
+    """The Jacobian's rows, with their examples and their numbers among all the batch's rows."""
     if not len(batch):
         return
-    layout = OutputLayout(session.output_shape(batch), None)
-    count, device = layout.positions, session.sandbox.device
+    count = math.prod(session.output_shape(batch))
+    numbers = torch.arange(len(batch) * count, device=session.device).view(len(batch), count)
     request = RowRequest(count, row_bytes=3 * session.dtype.itemsize * partners)
-    for chunk in session.chunks(batch, request, lambda f, _: Directions.identity(f, layout)):
-        offsets = torch.arange(chunk.place.start, chunk.place.stop, device=device)[:, None] * count
+    for chunk in session.jacobian_chunks(batch, request):
+        start = 0
         for rows in chunk.pieces():
-            yield (
-                chunk.place,
-                (offsets + torch.arange(rows.directions, device=device)).flatten(),
-                rows,
-            )
-            offsets = offsets + rows.directions
+            yield chunk.place, numbers[chunk.place, start : start + rows.directions].flatten(), rows
+            start += rows.directions

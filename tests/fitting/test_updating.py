@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import vector_to_parameters
 
 import subnetlap as sl
-from subnetlap.jacobians import differentiator
+from subnetlap.jacobians import session
 from subnetlap.likelihoods import Bernoulli, Categorical
 from tests.helpers import oracle
 from tests.helpers.checks import count_calls, refused
@@ -137,7 +137,7 @@ def test_two_steps_in_a_linearised_network(structure, likelihood, engine, monkey
             added = oracle.ggn(J[rows], now[rows], likelihood) / 2
             assert_matches(laplace.precision(), before + added)
         shift -= torch.linalg.solve(laplace.precision(), gradient(p, now, rows) / 2)
-    by_rows = count_calls(monkeypatch, differentiator, "by_rows")
+    by_rows = count_calls(monkeypatch, session, "by_rows")
     prediction = laplace.predict(p.x)
     assert bool(by_rows) == (engine != "auto")
     assert_matches(prediction.mean, f + J @ shift)

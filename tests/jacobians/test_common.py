@@ -43,7 +43,7 @@ def test_batches_of_one_and_of_the_other_axes_lengths(use, device):
     plan = sl.plan(model, indices, x)
     for size in 1, STEPS, WIDTH, 6:
         assert_matches(sl.jacobian(model, indices, x[:size], plan)[0], J[:size, :, indices])
-    assert set(plan._differentiator.plan.engines.values()) == {"layerwise"}
+    assert set(plan.findings.engines.values()) == {"layerwise"}
 
 
 @settings(max_examples=12, deadline=None, derandomize=True)

@@ -6,9 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import subnetlap as sl
-from subnetlap.jacobians.differentiator import Differentiator, Session
+from subnetlap.jacobians.differentiator import Differentiator
 from subnetlap.jacobians.front import one_batch
 from subnetlap.jacobians.jvp import Route
+from subnetlap.jacobians.session import Session
 from tests.helpers import oracle
 from tests.helpers.checks import refused
 from tests.helpers.problems.posterior import normal, seeded

@@ -1,14 +1,14 @@
-"""A plan never changes. A chunk that it does not suit gives a setback, which leads to a new one."""
+"""A plan never changes. A chunk that it does not suit gives a failure, which leads to a new one."""
 
 import pytest
 import torch
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.jacobians.chunk import GuardedPass, run_guarded
 from subnetlap.jacobians.differentiator import Differentiator
 from subnetlap.jacobians.front import one_batch
-from subnetlap.jacobians.planning.setbacks import EngineFailed, ModelBranches, OutOfMemory
+from subnetlap.jacobians.guarded import GuardedPass, run_guarded
+from subnetlap.jacobians.planning.failures import EngineFailed, ModelBranches, OutOfMemory
 from subnetlap.jacobians.planning.sizes import RowRequest
 
 REQUEST = RowRequest(2)
@@ -30,8 +30,7 @@ def differentiator_of(model):
 
 
 def run(session, plan, batch):
-    knowledge = session.owner.knowledge
-    return run_guarded(plan, session.sandbox, batch, knowledge.attribution, knowledge.independence)
+    return run_guarded(session.planner, plan, batch)
 
 
 def batch_of(examples):
@@ -46,15 +45,15 @@ def batch_of(examples):
     ],
     ids=["coverage", "attribution"],
 )
-def test_a_failed_guard_changes_nothing_until_its_setback_is_applied(surprise, reason):
+def test_a_failed_guard_changes_nothing_until_its_failure_is_applied(surprise, reason):
     differentiator, batch = differentiator_of(Surprising(surprise)), batch_of(6)
     with differentiator.open() as session:
         plan = session.planner.plan(batch, REQUEST)
         shown = differentiator.plan
-        setback = run(session, plan, batch)
-        assert isinstance(setback, EngineFailed) and reason in setback.faults[0]
+        failure = run(session, plan, batch)
+        assert isinstance(failure, EngineFailed) and reason in failure.faults[0]
         assert list(session.planner.plan(batch, REQUEST).parts_by_engine) == ["layerwise"]
-        revised = session.planner.plan_again(batch, REQUEST, setback)
+        revised = session.planner.plan_again(batch, REQUEST, failure)
         assert isinstance(run(session, revised, batch), GuardedPass)
     assert list(plan.parts_by_engine) == ["layerwise"]
     assert shown.engines == {"layer.weight": "layerwise"}
@@ -62,14 +61,14 @@ def test_a_failed_guard_changes_nothing_until_its_setback_is_applied(surprise, r
 
 
 @pytest.mark.parametrize(
-    "setback, examples",
+    "failure, examples",
     [(lambda batch: ModelBranches(batch.form), 1), (lambda _: OutOfMemory(6, 2), 3)],
     ids=["branches", "memory"],
 )
-def test_a_setback_makes_the_next_plan_smaller(setback, examples):
+def test_a_failure_makes_the_next_plan_smaller(failure, examples):
     batch = batch_of(6)
     with differentiator_of(nn.Linear(3, 2)).open() as session:
         plan = session.planner.plan(batch, REQUEST)
-        revised = session.planner.plan_again(batch, REQUEST, setback(batch))
-    assert (plan.budget.examples, plan.profile.branches) == (6, False)
-    assert revised.budget.examples <= examples
+        revised = session.planner.plan_again(batch, REQUEST, failure(batch))
+    assert (plan.sizes.examples, plan.profile.branches) == (6, False)
+    assert revised.sizes.examples <= examples

@@ -54,7 +54,7 @@ def test_jacobian_and_gramian_match(case, device):
             assert_matches_or_refuses(case, model, x, plan)
             gramian = sl.gramian(model, subnet, x, engine=plan)
         oracle.assert_matches(gramian, torch.tensordot(J, J, dims=([-1], [-1])), case.tolerance)
-        if set(plan._differentiator.plan.engines.values()) != {"layerwise"}:  # else it just ran
+        if set(plan.findings.engines.values()) != {"layerwise"}:  # else it just ran
             assert_matches_or_refuses(case, model, x, "layerwise")
 
 

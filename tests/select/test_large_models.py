@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import subnetlap as sl
+from subnetlap.cpu import pages
 from subnetlap.select import Greedy, LargestGradient, Named, Trainable, scoring, squares
 from subnetlap.select.sampled_rows import RowSampler
-from subnetlap.support import pages
 from tests.helpers import oracle
 from tests.helpers.checks import count_calls, refused
 from tests.helpers.problems.selection import batches, brute_force, curvature_and_rows, problem
@@ -36,7 +36,7 @@ class Text(nn.Module):
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("by_layer, wide", [(True, True), (True, False), (False, False)])
 def test_both_scores_match_the_oracle(classes, by_layer, wide, monkeypatch):
-    monkeypatch.setattr(pages, "_HUGE_PAGES_FROM", 1)
+    monkeypatch.setattr(pages, "_LEAST_BYTES", 1)
     monkeypatch.setattr(squares, "_WIDE", 0 if wide else 10**9)
     wides = count_calls(monkeypatch, squares, "_add_wide")
     monkeypatch.setattr(scoring, "_BY_LAYER_FROM", 0 if by_layer else 10**9)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import subnetlap as sl
+from subnetlap.cpu import products
 from subnetlap.structures.kron.factors import WholeFactor
-from subnetlap.support import products
 from tests.helpers.checks import count_calls
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import normal, seeded

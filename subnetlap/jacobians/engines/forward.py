@@ -1,6 +1,7 @@
 """The `forward` engine: one Jacobian-vector product per weight, whatever the number of outputs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +10,27 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...data.batches import Batch
+from ...model.interceptor import Args, Handler, Kwargs, TorchFunction
 from ...model.isolation import quietly
-from ...model.sandbox import Handler, Sandbox
+from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ..directions import Directions
 from .functional import run_with, selected_values, traceable
 
 # From a torch function and its arguments, to the function that is to run in its place.
-Substitute = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Callable[..., Any]]
+Substitute = Callable[[TorchFunction, Args, Kwargs], TorchFunction]
+
+
+def forward_rows(
+    sandbox: Sandbox, batch: Batch, part: TensorPart, directions: Directions, width: int
+) -> Tensor:
+    """One part's rows (batch, K, count), from `width` weights at a time."""
+    entries = torch.arange(part.count, device=sandbox.constants[part.position].device)
+    rows = []
+    for block in entries.split(width):
+        one_hot = block[:, None] == entries
+        rows.append(directions.project(forward_mode(sandbox, batch, [part], [one_hot])[1]))
+    return torch.cat(rows, dim=2)
 
 
 def forward_mode(
@@ -27,30 +41,8 @@ def forward_mode(
     substitute: Substitute | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The outputs (batch, ...) and J·t (n, batch, ...), for one (n, count) tangent per part."""
-
-    def handler(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        func = substitute(func, args, kwargs) if substitute else func
-        return as_in_reverse_mode(func, args, kwargs)
-
-    return outputs_and_products(sandbox, batch, parts, tangents, handler)
-
-
-def jacobian_vector_products(
-    sandbox: Sandbox, batch: Batch, parts: Sequence[TensorPart], tangents: Sequence[Tensor]
-) -> Tensor:
-    """J t, shaped (n, batch, ...), for n tangents given as one (n, count) tensor per part."""
-    return outputs_and_products(sandbox, batch, parts, tangents, as_in_reverse_mode)[1]
-
-
-def outputs_and_products(
-    sandbox: Sandbox,
-    batch: Batch,
-    parts: Sequence[TensorPart],
-    tangents: Sequence[Tensor],
-    handler: Handler,
-) -> tuple[Tensor, Tensor]:
-    """The outputs (batch, ...) too. `handler` must run each function `as_in_reverse_mode`."""
     values = tuple(value.clone() for value in selected_values(sandbox, parts))
+    handler = partial(_as_in_reverse_mode, substitute)
 
     def model(*entries: Tensor) -> Tensor:
         return run_with(sandbox, batch, parts, entries, handler)
@@ -58,33 +50,35 @@ def outputs_and_products(
     def along(*tangent: Tensor) -> tuple[Tensor, ...]:
         return tuple(torch.func.jvp(model, values, tangent)[:2])
 
-    tangents = [
-        t.to(value.dtype).to(value.device) for t, value in zip(tangents, values, strict=True)
-    ]
+    tangents = [t.to(v.dtype).to(v.device) for t, v in zip(tangents, values, strict=True)]
     with quietly(), sdpa_kernel(SDPBackend.MATH):
         outputs, products = torch.vmap(along, randomness="same")(*tangents)
     return outputs[0], products
 
 
-def forward_rows(
-    sandbox: Sandbox, batch: Batch, part: TensorPart, directions: Directions, width: int
-) -> Tensor:
-    """(batch, K, count), from `width` weights at a time."""
-    device = sandbox.constants[part.position].device
-    entries = torch.arange(part.count, device=device)
-    units = (block[:, None] == entries for block in entries.split(width))
-    return torch.cat(
-        [directions.project(jacobian_vector_products(sandbox, batch, [part], [t])) for t in units],
-        dim=2,
-    )
-
-
-def as_in_reverse_mode(
-    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+def _as_in_reverse_mode(
+    substitute: Substitute | None, func: TorchFunction, args: Args, kwargs: Kwargs
 ) -> Any:
     """Forward mode ignores two things that stop a gradient: no_grad, and a padding row."""
+    if substitute is not None:
+        func = substitute(func, args, kwargs)
     result = traceable(func, args, kwargs)
     if func is F.embedding and kwargs.get("padding_idx") is not None:
         padding = args[0] == kwargs["padding_idx"] % len(args[1])
         result = torch.where(padding.unsqueeze(-1), result.detach(), result)
     return result.detach() if isinstance(result, Tensor) and not torch.is_grad_enabled() else result
+
+
+def jacobian_vector_products(*arguments: Any) -> Tensor:  # SHIM
+    return forward_mode(*arguments)[1]
+
+
+def outputs_and_products(*arguments: Any) -> tuple[Tensor, Tensor]:  # SHIM
+    handler: Handler = arguments[4]
+    sandbox, batch, parts, tangents = arguments[:4]
+    return forward_mode(
+        sandbox, batch, parts, tangents, lambda f, *_: lambda *a, **k: handler(f, a, k)
+    )
+
+
+as_in_reverse_mode = partial(_as_in_reverse_mode, None)  # SHIM

@@ -1,6 +1,6 @@
 """The `functional` engine: reverse mode in the selected entries alone, mapped over the examples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...data.batches import Batch
+from ...model.interceptor import Args, Handler, Kwargs, TorchFunction
 from ...model.isolation import quietly
-from ...model.sandbox import Handler, Sandbox
+from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ...support.devices import widen
 from ..directions import Directions
@@ -18,6 +19,7 @@ DIRECTIONS_AT_ONCE = 4  # each holds a whole gradient of every touched tensor, f
 
 
 def selected_values(sandbox: Sandbox, parts: Sequence[TensorPart]) -> list[Tensor]:
+    """The selected weights, as one (count,) tensor per part."""
     return [part.pick(sandbox.constants[part.position].detach().reshape(-1)) for part in parts]
 
 
@@ -37,8 +39,8 @@ def run_with(
         return sandbox.run(batch, handler)
 
 
-def traceable(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Setting `.data` on torch.func's tensors, as `module.to()` does, would crash the process."""
+def traceable(func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    """A handler that stops a model from setting `.data`, which would crash under torch.func."""
     if getattr(func, "__name__", "") == "__set__":
         raise RuntimeError("the model assigns to its weights, as module.to() in forward does")
     return func(*args, **kwargs)
@@ -51,7 +53,7 @@ def functional_rows(
     directions: Directions,
     outputs: Tensor,
 ) -> list[Tensor]:
-    """(batch, K, count) for each part."""
+    """Each part's rows (batch, K, count), for a batch that gave these `outputs`."""
     if batch.lists and len(batch) > 1:
         raise RuntimeError("vmap cannot give each example its own item of a list")
     values = selected_values(sandbox, parts)
@@ -68,10 +70,9 @@ def functional_rows(
             return tuple(gradient.unsqueeze(0) for gradient in backward(cotangents[0]))
         return torch.vmap(backward, chunk_size=DIRECTIONS_AT_ONCE)(cotangents)
 
+    each_example = torch.vmap(one_example, in_dims=(0, 1))
     with quietly(), sdpa_kernel(SDPBackend.MATH):
-        rows = torch.vmap(one_example, in_dims=(0, 1))(
-            batch.tensors, directions.cotangents(outputs)
-        )
+        rows = each_example(batch.tensors, directions.cotangents(outputs))
     if [block.shape for block in rows] != [(len(batch), len(directions), p.count) for p in parts]:
         raise RuntimeError("vmap returned rows of another shape")
     return [widen(block) for block in rows]

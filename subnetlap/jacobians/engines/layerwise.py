@@ -4,14 +4,16 @@ No gradient of a weight is ever formed. Each use of a selected tensor runs on a 
 on its output hands the cotangent to the rule for that function.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ...cpu.wide_linear import with_wide_linear
 from ...data.batches import Batch
-from ...model.sandbox import Handler, Sandbox
+from ...model.interceptor import Handler
+from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ...support.devices import widen
 from ..directions import Directions
@@ -19,78 +21,95 @@ from ..guards.coverage import CoverageGuard
 from ..guards.graph import read_graph
 from ..rows import Block
 from . import padding
-from .recorder import Recorder
-from .sites import Site, Visit
+from .derived import DerivedUse
+from .provenance import Provenance
+from .recorder import Recorder, TappedOutput, Visit
 from .taps import read_slots
-from .uses import Use, blocks_of
+from .uses import CountedPositions, Use, UseReadings, blocks_of
 
 
 @dataclass(eq=False)
 class Recording:
-    """One forward pass, ready to be pulled back along any directions."""
+    """One forward pass, ready to be pulled back along any directions. Making one runs it."""
 
     sandbox: Sandbox
     batch: Batch
     parts: Sequence[TensorPart]
     differentiable: bool = False
-    execute: Handler | None = None  # runs the functions, in place of calling them as they are
+    shortcuts: Handler | None = None  # a CPU's quicker ways to run the functions
     by_layer: bool = False  # whole weights' rows come as `OuterProducts`
-    single: Collection[int] = ()  # `ForwardProfile.outlines`
+    single: Collection[int] = ()  # the `ForwardProfile.outlines` of a single example
 
     def __post_init__(self) -> None:
-        sandbox, examples = self.sandbox, len(self.batch)
+        sandbox = self.sandbox
         coverage = CoverageGuard(sandbox, self.parts)
-        options = self.single, self.differentiable, self.execute, self.by_layer
-        recorder = Recorder(sandbox, coverage, examples, *options)
-        with sandbox.weights(coverage.sentinels), recorder.registered_layers():
-            handler = recorder if self.parts else self.execute
-            self.outputs = sandbox.run(self.batch, handler, recorder.provenance.note_input)
-        self.graph = read_graph(self.outputs)
-        self.uses = [use for use in recorder.uses if id(use.slot) in self.graph.leaves]
-        self.feeds = recorder.feeds
-        self.largest_common = recorder.provenance.largest_common
-        self._visitor = recorder.visitor
-        untapped = recorder.uses_reached_directly(self.graph.leaves)
-        self.uses += untapped if examples == 1 else []
-        # These tensors get no block.
-        self.uncovered = coverage.faults(
-            self.graph, [use.part for use in untapped], excused=examples == 1
+        provenance = Provenance(len(self.batch), self.single, sandbox.constants, coverage.sentinels)
+        execute = self.shortcuts or with_wide_linear
+        if self.differentiable:
+            execute = lambda func, args, kwargs: func(*args, **kwargs)  # noqa: E731
+        recorder = Recorder(
+            sandbox, coverage, provenance, execute, self.differentiable, self.by_layer
         )
+        with sandbox.weights(coverage.sentinels), recorder.registered_layers():
+            handler = recorder if self.parts else None
+            self.outputs = sandbox.run(self.batch, handler, provenance.note_input)
+        self.graph = read_graph(self.outputs)
+        leaves = self.graph.leaves
+        self.uses = [use for use in recorder.uses if id(use.slot) in leaves]
+        self.derived_uses = recorder.derived_uses
+        self.largest_derived = provenance.largest_derived
+        self._visitor = recorder.visitor
+        # A derived weight may reach the outputs past every tap. With one example that does no
+        # harm, as the plain gradient is that example's.
+        untapped = [origin for key, origin in recorder.origins.items() if key in leaves]
+        is_single = len(self.batch) == 1
+        if is_single:
+            self.uses += [replace(o.use, slot=o.leaf, keeps_cotangent=True) for o in untapped]
+        positions = {origin.use.part.position for origin in untapped}
+        self.uncovered = coverage.faults(leaves, positions, excused=is_single)  # they get no block
+
+    @property
+    def feeds(self) -> list[DerivedUse]:  # SHIM
+        return self.derived_uses
 
     def blocks(
         self,
         directions: Directions,
         width: int = 1,
         count_positions: bool = False,
-        norms: dict[Site, Tensor] | None = None,
+        norms: dict[TappedOutput, Tensor] | None = None,
     ) -> dict[int, Block]:
-        """By position, for the tensors that the outputs depend on.
+        """The blocks, by position, of the tensors that the outputs depend on.
 
-        For one direction, the same pass can fill `norms` with its `cotangent_norms`.
+        `width` directions go through a backward pass at once. For one direction, the same pass can
+        fill `norms` with its `cotangent_norms`.
         """
 
-        def visit(site: Site, cotangent: Tensor) -> list[Tensor | None]:
+        def visit(tapped: TappedOutput, cotangent: Tensor) -> list[Tensor | None]:
             if norms is not None:
-                norms[site] = _norms(cotangent, examples)
-            return site.readings(cotangent)
+                norms[tapped] = self._norms(cotangent)
+            direct = [use.reading(cotangent) for use in tapped.direct]
+            return [*direct, *tapped.derived_readings(cotangent)]
 
-        examples = len(self.batch)
         uses = [use for use in self.uses if use.part.position not in self.uncovered]
         readings = self._read(visit, uses, directions, width, self.differentiable)
-        counts = count_positions and not directions.start
-        return blocks_of(uses, readings, self._real_positions(directions) if counts else {})
+        is_counting = count_positions and not directions.start
+        return blocks_of(readings, self._real_positions(directions) if is_counting else {})
 
-    def cotangent_norms(self, direction: Directions) -> dict[Site, Tensor]:
-        """(examples,) for each site that one direction reaches. No rule runs."""
-        examples, norms = len(self.batch), {}
+    def cotangent_norms(self, direction: Directions) -> dict[TappedOutput, Tensor]:
+        """Each example's norm (examples,) of every cotangent of one direction. No rule runs."""
+        norms = {}
 
-        def visit(site: Site, cotangent: Tensor) -> None:
-            norms[site] = _norms(cotangent, examples)
+        def visit(tapped: TappedOutput, cotangent: Tensor) -> None:
+            norms[tapped] = self._norms(cotangent)
 
         self._read(visit, self.uses, direction)
         return norms
 
-    def _real_positions(self, directions: Directions) -> Mapping[Use, Tensor | bool]:
+    def _norms(self, cotangent: Tensor) -> Tensor:
+        return widen(cotangent).reshape(len(self.batch), -1).abs().sum(dim=1)
+
+    def _real_positions(self, directions: Directions) -> CountedPositions:
         """For each whole layer's use, the positions (examples, T) that some target depends on."""
         layers = {use: use.reducer.layer for use in self.uses if use.reducer.layer is not None}
         if not layers:
@@ -110,15 +129,15 @@ class Recording:
 
         real: dict[Use, Tensor] = {}
 
-        def visit(site: Site, cotangent: Tensor) -> list[Tensor | None] | None:
-            real.update({u: reached(u, cotangent[None]) for u in site.direct if u in layers})
-            feeds_a_layer = any(use in layers for feed in site.feeds for use in feed.uses)
-            return site.fed_readings(cotangent) if feeds_a_layer else None
+        def visit(tapped: TappedOutput, cotangent: Tensor) -> list[Tensor | None] | None:
+            real.update({u: reached(u, cotangent[None]) for u in tapped.direct if u in layers})
+            if not any(use in layers for derived in tapped.derived for use in derived.uses):
+                return None
+            return [*(None for _ in tapped.direct), *tapped.derived_readings(cotangent)]
 
         with padding.gates_open(self.outputs):
-            fed = self._read(visit, list(layers), padding.through_observed(directions))
-        pairs = zip(layers, fed, strict=True)
-        return real | {use: reached(use, summed) for use, summed in pairs if summed is not None}
+            readings = self._read(visit, list(layers), padding.through_observed(directions))
+        return real | {use: reached(use, summed) for use, summed in readings.items()}
 
     def _read(
         self,
@@ -126,18 +145,16 @@ class Recording:
         uses: Sequence[Use],
         directions: Directions,
         width: int = 1,
-        graph: bool = False,
-    ) -> list[Tensor | None]:
+        create_graph: bool = False,
+    ) -> UseReadings:
+        """Run the backward passes, with `visit` called at every tap."""
         slots = [use.slot for use in uses]
-        axes = [use.reducer.layer.unit_axis if use.reducer.layer else None for use in uses]
-        if not (self.graph.batches and all(feed.pullback.may_batch for feed in self.feeds)):
+        axes = {i: use.reducer.layer.unit_axis for i, use in enumerate(uses) if use.reducer.layer}
+        if not (self.graph.may_batch and all(use.may_batch for use in self.derived_uses)):
             width = 1
         self._visitor.visit = visit
         try:
-            return read_slots(self.outputs, slots, directions, width, graph, axes)
+            readings = read_slots(self.outputs, slots, directions, width, create_graph, axes)
         finally:
             self._visitor.visit = None
-
-
-def _norms(cotangent: Tensor, examples: int) -> Tensor:
-    return widen(cotangent).reshape(examples, -1).abs().sum(dim=1)
+        return {uses[index]: readings[index] for index in sorted(readings)}

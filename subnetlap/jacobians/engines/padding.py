@@ -15,25 +15,31 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from ...model.interceptor import TorchFunction
 from ...support import torch_internals as internals
 from ...support.devices import send
 from ..directions import Directions
-from ..guards.graph import LINEAR_NODE, TAP_NODE
+from ..guards.graph import OUR_NODES
 
 _MASKED = -5e3  # below it, a pooling's input has had a mask of −1e4 or less added
+_AVERAGE_POOLS: dict[int, tuple[TorchFunction, TorchFunction]] = {
+    2: (F.adaptive_avg_pool2d, F.avg_pool2d),
+    3: (F.adaptive_avg_pool3d, F.avg_pool3d),
+}
 
+# A node's hook gets the gradients below it (of its inputs) and above it (of its outputs).
 _Gradients = tuple[Tensor | None, ...]
 
 
 def may_mask(outputs: Tensor) -> bool:
-    """False for a plain stack of layers, in which every position counts."""
+    """Whether the graph may mask positions, as a plain stack of layers cannot."""
     stock = (*internals.UNMASKING_NODES, *internals.GATE_NODES, *internals.MAX_POOL_NODES)
-    plain = (*stock, TAP_NODE, LINEAR_NODE)
+    plain = (*stock, *OUR_NODES)
     return not all(name.startswith(plain) for name, _ in internals.nodes_behind(outputs))
 
 
 def observed(directions: Directions) -> Tensor:
-    """(batch, positions, 1, width): whether any direction touches an output."""
+    """Whether any direction touches an output, (batch, positions, 1, width)."""
     return (directions.vectors != 0).any(dim=2, keepdim=True)
 
 
@@ -47,12 +53,13 @@ def through_observed(directions: Directions) -> Directions:
 
 @contextmanager
 def gates_open(outputs: Tensor) -> Iterator[None]:
+    """Within the block, ReLUs and max poolings behind the outputs let every gradient through."""
     with ExitStack() as stack:
         for name, node in internals.nodes_behind(outputs):
             if name.startswith(internals.GATE_NODES):
                 stack.enter_context(node.register_hook(_let_through))
             elif name.startswith(internals.MAX_POOL_NODES):
-                stack.enter_context(node.register_hook(partial(_spread, name, node)))
+                stack.enter_context(node.register_hook(partial(_as_average_pooling, name, node)))
         yield
 
 
@@ -61,18 +68,20 @@ def _let_through(below: _Gradients, above: _Gradients) -> _Gradients:
     return (above[0], *below[1:]) if same else below
 
 
-def _spread(name: str, node: Node, below: _Gradients, above: _Gradients) -> _Gradients:
-    """As the average over the same windows would."""
+def _as_average_pooling(name: str, node: Node, below: _Gradients, above: _Gradients) -> _Gradients:
+    """Hand a max pooling's cotangent to every unmasked input of its window."""
     if below[0] is None or above[0] is None:
         return below
     axes = 3 if "3D" in name else 2
+    adaptive_pool, pool = _AVERAGE_POOLS[axes]
     with torch.enable_grad():
         source = torch.zeros_like(below[0], dtype=torch.float32, requires_grad=True)
         if name.startswith("Adaptive"):
-            pooled = getattr(F, f"adaptive_avg_pool{axes}d")(source, above[0].shape[-axes:])
-        elif (windows := internals.pooling_windows(node)) is not None:
-            pooled = getattr(F, f"avg_pool{axes}d")(source, *windows)
+            pooled = adaptive_pool(source, above[0].shape[-axes:])
         else:
-            return below
-        spread = torch.autograd.grad(pooled, source, above[0].float())[0].to(below[0].dtype)
-    return (spread * (internals.pooled_input(node) > _MASKED),)
+            windows = internals.pooling_windows(node)
+            if windows is None:
+                return below
+            pooled = pool(source, *windows)
+        gradient = torch.autograd.grad(pooled, source, above[0].float())[0].to(below[0].dtype)
+    return (gradient * (internals.pooled_input(node) > _MASKED),)

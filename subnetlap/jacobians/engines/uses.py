@@ -1,7 +1,7 @@
 """From the uses of the selected tensors, and what their taps read, to each tensor's block."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...subnet import TensorPart
 from ...support.devices import at_least_float32, widen
-from ..outer import OuterProducts, Term, forms_agree, leading_form
+from ..outer import OuterProducts, Term, leading_form
 from ..rows import Block, Deferred, Dense, Factored
 from .rules.reducer import Reducer
 from .taps import new_slot
@@ -29,6 +29,7 @@ class Use:
     def of(
         cls, part: TensorPart, reducer: Reducer, output: Tensor, examples: int, call: int
     ) -> "Use":
+        """A use with a slot for the cotangent of `output` or for the rows, whichever is smaller."""
         in_factors = reducer.factor is not None or reducer.layer is not None
         keep = in_factors or examples * part.count > 2 * output.numel()
         shape = output.shape if keep else (examples, part.count)
@@ -36,67 +37,68 @@ class Use:
         return cls(part, reducer, new_slot(shape, dtype, output.device), keep, call)
 
     def reading(self, cotangent: Tensor) -> Tensor:
-        """What its slot gets."""
+        """What the slot gets for one cotangent."""
         return cotangent if self.keeps_cotangent else self.reducer.rows(cotangent)
 
+    def rows(self, readings: Tensor) -> Tensor:
+        """The use's share of the rows (examples, K, count), from its slot's K readings."""
+        if not self.keeps_cotangent:
+            return readings.transpose(0, 1)
+        rows = [self.reducer.rows(cotangent) for cotangent in readings]
+        return rows[0].unsqueeze(1) if len(rows) == 1 else torch.stack(rows, dim=1)
 
-_Readings = list[tuple[Use, Tensor]]  # of one tensor's uses, each (K, ...)
+
+UseReadings = dict[Use, Tensor]  # each (K, *slot.shape)
+CountedPositions = Mapping[Use, Tensor | bool]  # as in `Term.counted`
 
 
-def blocks_of(
-    uses: Sequence[Use], readings: Sequence[Tensor | None], counted: Mapping[Use, Tensor | bool]
-) -> dict[int, Block]:
-    """By position, for the tensors that have a reading."""
-    terms: defaultdict[int, _Readings] = defaultdict(list)
-    for use, reading in zip(uses, readings, strict=True):
-        if reading is not None:
-            terms[use.part.position].append((use, reading))
-    biases = {
-        position: {use.call for use, _ in own}
-        for position, own in terms.items()
-        if own[0][0].part.entries is None and len(own[0][0].part.shape) == 1
-    }
+def blocks_of(readings: UseReadings, counted: CountedPositions) -> dict[int, Block]:
+    """The blocks, by position, of the tensors that have a reading."""
+    by_tensor: defaultdict[int, UseReadings] = defaultdict(dict)
+    bias_calls: defaultdict[int, set[int]] = defaultdict(set)  # of each whole vector
+    for use, reading in readings.items():
+        by_tensor[use.part.position][use] = reading
+        if use.part.entries is None and len(use.part.shape) == 1:
+            bias_calls[use.part.position].add(use.call)
     return {
-        position: _outer_products(own, biases, counted) or _block(own)
-        for position, own in terms.items()
+        position: _outer_products(uses, bias_calls, counted) or _summed(uses)
+        for position, uses in by_tensor.items()
     }
 
 
 def _outer_products(
-    terms: _Readings, biases: Mapping[int, set[int]], counted: Mapping[Use, Tensor | bool]
+    readings: UseReadings, bias_calls: Mapping[int, set[int]], counted: CountedPositions
 ) -> OuterProducts | None:
-    """`biases` has the calls of each whole vector. One joins if it is in this weight's alone."""
-    layers = [use.reducer.layer for use, _ in terms if use.reducer.layer is not None]
-    if len(layers) < len(terms) or not forms_agree([layer.form for layer in layers]):
+    """One weight's block, if all its uses are layers of one form, or of a matrix's two."""
+    layers = {use: use.reducer.layer for use in readings if use.reducer.layer is not None}
+    if len(layers) < len(readings):
         return None
-    form, pairs = leading_form(layers), list(zip(layers, terms, strict=True))
-    calls = {use.call for layer, (use, _) in pairs if layer.form == form}
-    bias = next((position for position, own in biases.items() if own <= calls), None)
-    with_bias = set() if bias is None else biases[bias]
-    return OuterProducts(
-        [
-            Term(layer, layer.by_position(reading), use.call in with_bias, counted.get(use, False))
-            for layer, (use, reading) in pairs
-        ],
-        bias,
-    )
+    form = leading_form(list(layers.values()))
+    if len(form.shape) != 2 and any(layer.form != form for layer in layers.values()):
+        return None
+    # A bias joins if it is in this weight's calls alone.
+    calls = {use.call for use, layer in layers.items() if layer.form == form}
+    bias = next((position for position, used in bias_calls.items() if used <= calls), None)
+    terms = []
+    for use, layer in layers.items():
+        has_bias = bias is not None and use.call in bias_calls[bias]
+        terms.append(
+            Term(layer, layer.by_position(readings[use]), has_bias, counted.get(use, False))
+        )
+    return OuterProducts(terms, bias)
 
 
-def _block(terms: _Readings) -> Block:
-    """The sum over a tensor's uses."""
-    (use, readings), *others = terms
-    if not others and (factor := use.reducer.factor) is not None:
+def _summed(readings: UseReadings) -> Block:
+    """One tensor's block, as the sum over its uses."""
+    first, *later = readings
+    inputs = first.reducer.factor
+    if not later and inputs is not None:
+        cotangents = widen(readings[first])
         return Factored(
-            factor, widen(readings).reshape(len(readings), len(factor), -1).transpose(0, 1)
+            inputs, cotangents.reshape(len(cotangents), len(inputs), -1).transpose(0, 1)
         )
 
-    def rows_of(use: Use, readings: Tensor) -> Tensor:
-        if not use.keeps_cotangent:
-            return readings.transpose(0, 1)
-        rows = [use.reducer.rows(cotangent) for cotangent in readings]
-        return rows[0].unsqueeze(1) if len(rows) == 1 else torch.stack(rows, dim=1)
-
     def total() -> Tensor:
-        return sum((rows_of(*term) for term in others), rows_of(use, readings))
+        return sum((use.rows(readings[use]) for use in later), first.rows(readings[first]))
 
-    return Deferred(total) if any(use.keeps_cotangent for use, _ in terms) else Dense(total())
+    return Deferred(total) if any(use.keeps_cotangent for use in readings) else Dense(total())

@@ -8,34 +8,36 @@ import torch
 from torch import Tensor
 
 from ...support.devices import send
-from ..directions import Directions
 from ..engines.layerwise import Recording
-from ..engines.sites import Site
+from ..engines.recorder import TappedOutput
 from .agreement import random_direction
-from .faults import Faults, failures_as_faults
+from .faults import Faults, failures_as_faults, faults_for
+
+_Norms = Mapping[TappedOutput, Tensor]
 
 
 class AttributionGuard:
-    """Remembers which graphs have passed, for inputs of which form."""
+    """Checks recorded passes, and remembers which graphs have passed for inputs of which form."""
 
     def __init__(self) -> None:
         self._passed: set[Hashable] = set()
 
     def check_if_new(self, recording: Recording) -> Faults:
-        """For every chunk. A graph that may move examples around is new each time."""
-        batch, moves = recording.batch, recording.graph.may_move_examples
-        if len(batch) == 1 or not recording.uses:
+        """Check a chunk unless its like has passed. A graph that may move examples always is."""
+        if len(recording.batch) == 1 or not recording.uses:
             return {}
-        if len(batch) > 4 and not moves and _key(recording) not in self._passed:
+        if recording.graph.may_move_examples:
+            return self.check(recording)
+        if len(recording.batch) > 4 and _key(recording) not in self._passed:
             # If they pass, two examples stand for all that have their graph.
-            self.check(replace(recording, batch=batch[:2], differentiable=False))
-        return self.check(recording) if moves or _key(recording) not in self._passed else {}
+            self.check(replace(recording, batch=recording.batch[:2], differentiable=False))
+        return {} if _key(recording) in self._passed else self.check(recording)
 
-    def check(self, recording: Recording, plain: Mapping[Site, Tensor] | None = None) -> Faults:
-        """`plain` has the cotangents' norms for `random_direction`, if they are known."""
+    def check(self, recording: Recording, norms: _Norms | None = None) -> Faults:
+        """The tensors that fail. `norms` are the cotangents' for `random_direction`, if known."""
         faults: Faults = {}
         with failures_as_faults(recording.parts, faults):
-            misplaced, conclusive = _scale_each_example(recording, plain)
+            misplaced, conclusive = _scale_each_example(recording, norms)
             faults |= misplaced
             if conclusive and not faults and not recording.uncovered:
                 self._passed.add(_key(recording))
@@ -46,35 +48,29 @@ def _key(recording: Recording) -> Hashable:
     return recording.batch.form, recording.graph.signature
 
 
-def _scale_each_example(
-    recording: Recording, plain: Mapping[Site, Tensor] | None
-) -> tuple[Faults, bool]:
+def _scale_each_example(recording: Recording, norms: _Norms | None) -> tuple[Faults, bool]:
     """Scaling one example's direction must scale that row of every cotangent alike.
 
     The scales are powers of two, which rounding leaves exact. The flag says whether that showed
     anything, which it does not for a layer whose cotangents are zero.
     """
-    outputs, examples = recording.outputs, len(recording.batch)
-    reach = 2 if outputs.dtype == torch.float16 else 12
-    exponents = np.random.default_rng(examples).permutation(examples) * 7 % (2 * reach + 1)
-    scales = send(torch.from_numpy(2.0 ** (exponents - reach)).to(outputs.dtype), outputs.device)
+    outputs = recording.outputs
+    examples = len(recording.batch)
+    most = 2 if outputs.dtype == torch.float16 else 12
+    exponents = np.random.default_rng(examples).permutation(examples) * 7 % (2 * most + 1) - most
+    scales = send(torch.from_numpy(2.0**exponents).to(outputs.dtype), outputs.device)
     direction = random_direction(outputs)
-    plain = plain or recording.cotangent_norms(direction)
-    scaled = recording.cotangent_norms(
-        Directions(direction.vectors * scales[:, None, None, None], direction.layout)
-    )
+    norms = norms or recording.cotangent_norms(direction)
+    scaled = recording.cotangent_norms(direction.scaled(scales))
     tolerance = 1e-3 if torch.finfo(outputs.dtype).bits > 16 else 0.1
     flags = []
-    for site in plain:
-        wanted = plain[site].to(scales.device).nan_to_num(0, 0, 0)
-        gap = (scaled[site].to(scales.device) / scales).nan_to_num(0, 0, 0) - wanted
+    for tapped, norm in norms.items():
+        wanted = norm.to(scales.device).nan_to_num(0, 0, 0)
+        gap = (scaled[tapped].to(scales.device) / scales).nan_to_num(0, 0, 0) - wanted
         wrong = (gap.abs() > tolerance * (wanted + wanted.max() / 100)).any()
         flags.append(torch.stack([wrong, (wanted > 0).sum() >= 2]))
     verdicts = torch.stack(flags).tolist() if flags else []  # one wait for the device
-    faults = {
-        use.part.position: "axis 0 of its layer's output is not the example"
-        for site, (wrong, _) in zip(plain, verdicts, strict=True)
-        for use in site.uses
-        if wrong
-    }
+    failed = [tapped for tapped, (wrong, _) in zip(norms, verdicts, strict=True) if wrong]
+    parts = [use.part for tapped in failed for use in tapped.uses]
+    faults = faults_for(parts, "axis 0 of its layer's output is not the example")
     return faults, all(conclusive for _, conclusive in verdicts)

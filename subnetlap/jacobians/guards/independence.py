@@ -4,23 +4,25 @@ It is also that of the user's own call. An example of a whole batch is never alo
 two are asked of it; model/members.py sees that its graphs or sequences stay apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...cpu.wide_linear import with_wide_linear
 from ...data.batches import Batch
 from ...errors import UnsupportedModelError
 from ...model.comparison import gap, rounding_bounds
+from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.sandbox import Sandbox
 from ...support.devices import CPU
 from ...support.randomness import generator_states, generators_restored
-from ..engines.wide_linear import with_wide_linear
 from ..planning.profile import ForwardProfile, profile_forward
 
-_ROUNDINGS, _REPEATS = 8, 16
+_ROUNDINGS = 8  # by which sums in no fixed order may differ
+_REPEATS = 16  # of a pass, to see whether they do
 _SEARCH = 64  # examples to look through for two that differ
 _COMPARED = 4  # examples whose outputs are compared with a plain call's
 
@@ -35,61 +37,59 @@ _MIXES_EXAMPLES = (
 
 
 class _Rate(NamedTuple):
+    """How often examples are run alone, to compare their outputs with those in their batch."""
+
     at_first: int  # examples to run alone before any is taken on trust
     every: int  # after those, two more for each chunk once this many have passed
 
 
-_USUAL_RATE, _RATE_IF_VALUES_ARE_READ = _Rate(8, 512), _Rate(32, 1)
+_USUAL_RATE = _Rate(at_first=8, every=512)
+_RATE_IF_VALUES_ARE_READ = _Rate(at_first=32, every=1)
 
 
 class IndependenceGuard:
-    """Both checks give False for a model that must see one example at a time.
+    """Checks that a model's examples do not depend on each other, or on chance.
 
-    That is one whose Python code decides by the whole batch. They refuse any other that fails.
+    Both checks give False for a model that must see one example at a time: one whose Python code
+    decides by the whole batch. They refuse any other that fails.
     """
 
     def __init__(self) -> None:
-        self.probed = False  # whether `probe` has seen two distinct examples
+        self.has_seen_pair = False  # whether `check_pair` has had two distinct examples
         self._compared = False  # with the user's own call
         self._checked = 0  # examples that have run alone
         self._trusted = 0  # examples that have passed since the last of those
 
-    def probe(
-        self,
-        sandbox: Sandbox,
-        pair: Batch,
-        distinct: bool,
-        first: ForwardProfile,
-        selected: set[int],
+    def check_pair(
+        self, sandbox: Sandbox, pair: Batch, first: ForwardProfile, selected: set[int]
     ) -> bool:
-        """Before any Jacobian. `first` is the profile of the first of the one or two examples."""
-        repeats = _run_with_other_draws(sandbox, pair[:1]), sandbox.run_again(pair[:1])
-        apart = max(gap(each, first.outputs) for each in repeats if each is not None)
-        if apart > rounding_bounds(first.rounding)[0] and not _rounds_anew(
-            sandbox, pair[:1], first, apart
-        ):
+        """Check one or two examples before any Jacobian. `first` is the first one's profile."""
+        repeats = [_run_with_other_draws(sandbox, pair[:1]), sandbox.run_again(pair[:1])]
+        apart = max(gap(outputs, first.outputs) for outputs in repeats if outputs is not None)
+        usual, _ = rounding_bounds(first.rounding)
+        if apart > usual and not _rounds_anew(sandbox, pair[:1], first, apart):
             raise UnsupportedModelError(
                 "The model gives different outputs for the same input in eval mode: dropout or "
                 "other random noise stays on, or it keeps state between calls. Turn that off for "
                 "eval()."
             )
-        alone = len(pair) == 1 or pair.is_whole
-        alone = alone or _same_alone(
-            sandbox, pair, sandbox.run(pair), [0, 1], first, 1, first.outputs
-        )
-        if not alone and not _took_another_branch(sandbox, pair, first, selected):
+        if len(pair) == 1 or pair.is_whole:
+            return True
+        together = sandbox.run(pair)
+        alone = {0: first.outputs, 1: sandbox.run(pair[1:], with_wide_linear)}
+        same = _same_alone(sandbox, pair, together, alone.items(), first, slack=1)
+        if not same and not _took_another_branch(sandbox, pair, first, selected):
             raise UnsupportedModelError(_MIXES_EXAMPLES)
-        self.probed = distinct
-        return alone
+        return same
 
     def check_soon(self) -> None:
-        """The weights have changed, and the earlier ones may have hidden a fault."""
+        """Check the next chunk: the weights have changed, and the old may have hidden a fault."""
         self._trusted = _USUAL_RATE.every
 
     def spot_check(
         self, sandbox: Sandbox, batch: Batch, outputs: Tensor, profile: ForwardProfile
     ) -> bool:
-        """For every chunk, as some models mix only in large batches or on rare values."""
+        """Check a chunk now and then, as some models mix only large batches or rare values."""
         if not self._compared or sandbox.written_weights:
             _require_users_outputs(sandbox, batch, outputs, profile)
             self._compared = True
@@ -101,27 +101,33 @@ class IndependenceGuard:
         if len(batch) == 1 or not count:
             return True
         rows = np.unique(np.linspace(len(batch) - 1, 0, count).round()).astype(int).tolist()
-        self._checked, self._trusted = self._checked + len(rows), 0
-        alone = _same_alone(sandbox, batch.map(Tensor.detach), outputs, rows, profile, 10)
-        if not alone and not profile.reads_values:
+        self._checked += len(rows)
+        self._trusted = 0
+        batch = batch.map(Tensor.detach)
+        alone = ((row, sandbox.run(batch[row : row + 1], with_wide_linear)) for row in rows)
+        same = _same_alone(sandbox, batch, outputs, alone, profile, slack=10)
+        if not same and not profile.reads_values:
             raise UnsupportedModelError(_MIXES_EXAMPLES)
-        return alone
+        return same
 
 
-def pick_probe(batch: Batch) -> tuple[Batch, bool]:
-    """Two examples free of NaN, or all there are; and whether they are two that differ."""
+def pick_pair(batch: Batch) -> tuple[Batch, bool]:
+    """Pick two examples free of NaN, or all there are, and tell whether they are distinct."""
     if batch.is_whole:
         return batch[:2].map(Tensor.detach), len(batch) > 1
     flat = [t[:_SEARCH].detach().reshape(min(len(t), _SEARCH), -1) for t in batch.tensors]
     clean = torch.stack([((t == t) & (t != torch.inf)).all(dim=1) for t in flat]).all(dim=0)
     rows = clean.nonzero().flatten().tolist()
     if len(rows) < 2 and len(batch) > _SEARCH:
-        return pick_probe(batch[_SEARCH:])
+        return pick_pair(batch[_SEARCH:])
     first = rows[0] if rows else 0
     differ = torch.stack([(t != t[first]).any(dim=1) for t in flat]).any(dim=0).tolist()
     second = next((row for row in rows if differ[row]), None)
     chosen = [first, second] if second is not None else list(range(len(batch))[first : first + 2])
     return batch[chosen].map(Tensor.detach), second is not None
+
+
+pick_probe = pick_pair  # SHIM
 
 
 def _require_users_outputs(
@@ -146,22 +152,17 @@ def _same_alone(
     sandbox: Sandbox,
     batch: Batch,
     together: Tensor,
-    rows: Sequence[int],
+    alone: Iterable[tuple[int, Tensor]],
     profile: ForwardProfile,
     slack: int,
-    first_alone: Tensor | None = None,
 ) -> bool:
-    def alone(row: int) -> Tensor:
-        if not row and first_alone is not None:
-            return first_alone
-        return sandbox.run(batch[row : row + 1], with_wide_linear)
-
+    """Whether some rows' outputs when run `alone` are those that they have in the batch."""
     usual, most = rounding_bounds(profile.rounding)
-    gaps = [gap(alone(row), together[row : row + 1], together) for row in rows]
-    if max(gaps) <= slack * usual or max(gaps) > most:
-        return max(gaps) <= most
+    gaps = {row: gap(outputs, together[row : row + 1], together) for row, outputs in alone}
+    row = max(gaps, key=gaps.__getitem__)
+    if gaps[row] <= slack * usual or gaps[row] > most:
+        return gaps[row] <= most
     # Kernels round differently at another batch size, but not beside other neighbours.
-    row = rows[gaps.index(max(gaps))]
     twins = sandbox.run(batch[[row] * len(batch)])
     apart = gap(twins[row], sandbox.run(batch)[row], together)
     return apart <= slack * usual or _rounds_anew(sandbox, batch, profile, apart)
@@ -176,9 +177,10 @@ def _rounds_anew(sandbox: Sandbox, batch: Batch, profile: ForwardProfile, apart:
         return False
     drew = False
 
-    def watch(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def watch(func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         nonlocal drew
-        before, result = generator_states(sandbox.devices), func(*args, **kwargs)
+        before = generator_states(sandbox.devices)
+        result = func(*args, **kwargs)
         drew |= generator_states(sandbox.devices) != before
         return result
 

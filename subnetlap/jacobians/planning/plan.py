@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 
 from ...errors import check_choice
-
-ENGINES = ("layerwise", "forward", "functional", "loop")
+from .findings import Findings
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Plan:
 
     engines: dict[str, str]
     reasons: dict[str, str]
-    _differentiator: object = field(default=None, repr=False, compare=False)  # that made it
+    findings: Findings | None = field(default=None, repr=False, compare=False)  # for our own use
 
     def __repr__(self) -> str:
         width = max(map(len, self.engines), default=0)
@@ -42,4 +41,5 @@ class Plan:
 
 
 def check_engine(engine: str) -> None:
-    check_choice("engine", engine, ("auto", *ENGINES))
+    """Refuse a name that is no engine's."""
+    check_choice("engine", engine, ("auto", "layerwise", "forward", "functional", "loop"))

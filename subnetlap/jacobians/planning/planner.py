@@ -1,207 +1,210 @@
-"""Making the plan for a group of examples, and making it again after a setback."""
+"""Making the plan for a group of examples, and making it again after a failure."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import assert_never
 
 import torch
 from torch import Tensor
 
+from ...cpu.convolutions import Shortcuts
 from ...data.batches import Batch
-from ...model.sandbox import Handler, Sandbox
+from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
+from ...support import budget
 from ...support.devices import at_least_float32
-from ...support.pages import reuse_freed_memory
 from ..engines.layerwise import Recording
-from ..engines.shortcuts import Shortcuts
 from ..guards.agreement import AutogradReference
-from ..guards.faults import Faults
-from ..guards.independence import pick_probe
-from .assignment import Assignment, assign_engines
-from .knowledge import ModelKnowledge
-from .lone import LonePass
+from ..guards.faults import Faults, faults_for
+from ..guards.independence import pick_pair
+from ..rows import Block, Dense, Rows, moved
+from .assignment import PartsByEngine, assign_engines
+from .failures import EngineFailed, Failure, ModelBranches, OutOfMemory, ShortcutsFailed
+from .findings import Findings
 from .profile import ForwardProfile, profile_first_example
-from .setbacks import EngineFailed, ModelBranches, OutOfMemory, Setback, ShortcutsFailed
-from .sizes import ChunkSizes, Footprint, RowRequest, divide, functional_bytes
+from .single_example import SingleExamplePass
+from .sizes import ChunkSizes, Footprint, RowRequest, divide, divide_for_samples, functional_bytes
 from .trials import LazyReference
-
-_TOO_LARGE = "whole gradients for many examples need too much memory"
 
 
 @dataclass(frozen=True, eq=False)
 class GroupPlan:
     """How the chunks of one group are to be computed."""
 
-    parts: Sequence[TensorPart]
-    parts_by_engine: Mapping[str, Sequence[TensorPart]]
+    request: RowRequest
+    parts_by_engine: PartsByEngine
     profile: ForwardProfile
-    budget: ChunkSizes
-    dtype: torch.dtype  # of the rows
-    differentiable: bool
-    shortcuts: Handler | None
-    by_layer: bool
-    counts_positions: bool
+    sizes: ChunkSizes
+    shortcuts: Shortcuts | None
 
 
 class Planner:
-    """Plans for as long as one sandbox is open. Only it changes what later plans rest on."""
+    """Plans for as long as one sandbox is open, and keeps what it learns in `findings`."""
 
     def __init__(
         self,
-        knowledge: ModelKnowledge,
+        findings: Findings,
         sandbox: Sandbox,
         parts: Sequence[TensorPart],
         memory_limit: int,
         differentiable: bool,
     ) -> None:
-        self.knowledge, self.sandbox, self.parts = knowledge, sandbox, parts
+        self.findings = findings
+        self.sandbox = sandbox
+        self.parts = parts
         self.differentiable = differentiable
-        self.dtype = at_least_float32(sandbox.constants[parts[0].position].dtype)
-        self._memory_limit = memory_limit  # halves when the device runs out all the same
-        self._shortcuts = Shortcuts(sandbox, memory_limit // 8)
-        if knowledge.by_layer:
-            reuse_freed_memory()
+        self.dtype = at_least_float32(sandbox.constants[parts[0].position].dtype)  # of the rows
+        self._limit = memory_limit  # halves when the device runs out all the same
+        self._shortcuts = Shortcuts(sandbox, budget.WEIGHT_COPIES.of(memory_limit))
 
-    def plan(self, group: Batch, request: RowRequest, lone: LonePass | None = None) -> GroupPlan:
-        profile = lone.profile if lone else self.profile(group)
-        reference = self._lazy_reference(group)
-        self.knowledge.trials.note_plan()
-        if self.knowledge.engine == "loop" and not self.knowledge.last_operation:
+    def plan(
+        self, group: Batch, request: RowRequest, single: SingleExamplePass | None = None
+    ) -> GroupPlan:
+        """Choose the engines and the chunks' sizes for a group, with any trials that are due."""
+        profile = single.profile if single else self.profile(group)
+        reference = cache(partial(self._reference, group))
+        trials = self.findings.trials
+        trials.note_plan()
+        if self.findings.engine == "loop" and not self.findings.last_operation:
             reference()  # no trial will ask for it, and it shows outputs that are probabilities
-        assignment = self._assign(request, profile, reference)
-        self.knowledge.latest_plan = assignment.plan
-        by_engine, itemsize = assignment.parts, self.dtype.itemsize
-        layerwise = by_engine.get("layerwise", ())
-        footprint = lone.footprint if lone else self._footprint(group, layerwise)
-        limit = self._memory_limit
-        budget = divide(limit, len(group), request, profile, footprint, by_engine, itemsize)
+        assigned = self._assign(request, profile, reference)
+        layerwise = assigned.get("layerwise", [])
+        footprint = Footprint.of(single.recording) if single else self._footprint(group, layerwise)
+        itemsize = self.dtype.itemsize
+        sizes = divide(self._limit, len(group), request, profile, footprint, assigned, itemsize)
         if self.differentiable:
-            budget = replace(budget, backward_width=1)
+            sizes = replace(sizes, backward_width=1)
         work = len(group) * (1 + request.directions) * profile.activation_bytes
-        shortcuts = self._shortcuts_for(layerwise, work, reference)
-        return GroupPlan(
-            self.parts,
-            by_engine,
-            profile,
-            budget,
-            self.dtype,
-            self.differentiable,
-            shortcuts,
-            self.knowledge.by_layer,
-            request.counts_positions,
-        )
+        worthwhile = layerwise and not self.differentiable and self._shortcuts.repaid_by(work)
+        usable = worthwhile and trials.try_shortcuts(self._shortcuts, reference, layerwise)
+        return GroupPlan(request, assigned, profile, sizes, self._shortcuts if usable else None)
 
-    def plan_again(self, group: Batch, request: RowRequest, setback: Setback) -> GroupPlan:
-        """A plan that does not meet the same setback."""
+    def plan_again(self, group: Batch, request: RowRequest, failure: Failure) -> GroupPlan:
+        """Make a plan that does not meet the same failure."""
         while True:
-            self.apply(setback)
+            self.allow_for(failure)
             plan = self.plan(group, request)
-            if not isinstance(setback, OutOfMemory):
+            if not isinstance(failure, OutOfMemory):
                 return plan
-            budget = plan.budget  # half the memory may still give a chunk of the same size
-            if (budget.examples, budget.directions) < (setback.examples, setback.directions):
+            # Half the memory may still give a chunk of the same size.
+            if (plan.sizes.examples, plan.sizes.directions) < (
+                failure.examples,
+                failure.directions,
+            ):
                 return plan
 
-    def apply(self, setback: Setback) -> None:
-        """Make every later plan allow for it."""
-        match setback:
+    def allow_for(self, failure: Failure) -> None:
+        """Make every later plan avoid a failure."""
+        match failure:
             case EngineFailed(engine, faults):
-                self.knowledge.trials.reject(engine, faults)
+                self.findings.trials.reject(engine, faults)
             case ShortcutsFailed():
-                self.knowledge.trials.reject_shortcuts()
+                self.findings.trials.shortcuts_work = False
             case ModelBranches(form):
-                profiles = self.knowledge.profiles
-                profiles[form] = replace(profiles[form], branches=True)
+                self.findings.profiles[form] = replace(self.findings.profiles[form], branches=True)
             case OutOfMemory():
-                self._memory_limit //= 2
-            case _:
-                assert_never(setback)
-
-    def note_reached(self, positions: Iterable[int]) -> None:
-        self.knowledge.reached.update(positions)
+                self._limit //= 2
 
     def profile(self, group: Batch) -> ForwardProfile:
         """What one example of this form needs and gives. Refuses models that mix examples."""
-        profiles, independence = self.knowledge.profiles, self.knowledge.independence
-        if group.form in profiles and (independence.probed or len(group) == 1):
+        profiles = self.findings.profiles
+        independence = self.findings.independence
+        if group.form in profiles and (independence.has_seen_pair or len(group) == 1):
             return profiles[group.form]
-        probe, distinct = pick_probe(group)
-        probe, selected = probe.to(self.sandbox.device), {part.position for part in self.parts}
-        profile = profile_first_example(self.sandbox, probe, selected)
-        if not independence.probed:
-            if not independence.probe(self.sandbox, probe, distinct, profile, selected):
+        pair, distinct = pick_pair(group)
+        pair = pair.to(self.sandbox.device)
+        selected = {part.position for part in self.parts}
+        profile = profile_first_example(self.sandbox, pair, selected)
+        if not independence.has_seen_pair:
+            if not independence.check_pair(self.sandbox, pair, profile, selected):
                 profile = replace(profile, branches=True)
-            self.knowledge.trials.forget_passes()
+            independence.has_seen_pair = distinct
+            self.findings.trials.forget_passes()
         profiles[group.form] = profile.without_values()
         return profiles[group.form]
 
     def supports_forward_mode(self, group: Batch) -> bool:
-        if self.knowledge.engine not in ("auto", "forward"):
+        """Whether forward mode is allowed, and has agreed with plain autograd in a trial."""
+        if self.findings.engine not in ("auto", "forward"):
             return False
-        return not self._faults(self._lazy_reference(group), "forward", self.parts)
+        return not self.findings.trials.faults(
+            partial(self._reference, group), "forward", self.parts
+        )
+
+    def tangents_at_once(self, batch: Batch, parts: Sequence[TensorPart], limit: int) -> int:
+        """How many tangents of these parts go through one pass in forward mode."""
+        return divide_for_samples(limit, self.profile(batch), parts, self.dtype.itemsize)[1]
+
+    def record(self, plan: GroupPlan, batch: Batch) -> Recording:
+        """Make a chunk's forward pass, with the uses of the plan's layer-wise tensors tapped."""
+        return Recording(
+            self.sandbox,
+            batch,
+            plan.parts_by_engine.get("layerwise", ()),
+            differentiable=self.differentiable,
+            shortcuts=plan.shortcuts,
+            by_layer=self.findings.by_layer,
+            single=plan.profile.outlines,
+        )
+
+    def rows_of(self, blocks: Mapping[int, Block], examples: int, directions: int) -> Rows:
+        """Gather blocks, by position, on the first device. A part without one gets zeros."""
+        device = self.sandbox.device
+        parts = self.parts
+        zeros = torch.zeros((), dtype=self.dtype, device=device).expand(examples, directions, 1)
+        filled = [blocks.get(p.position) or Dense(zeros.expand(-1, -1, p.count)) for p in parts]
+        unreached = frozenset(part.position for part in parts) - blocks.keys()
+        if len(self.sandbox.devices) > 1:
+            parts = [part.to(device) for part in parts]
+            filled = [moved(block, device) for block in filled]
+        return Rows(parts, filled, examples, directions, device, unreached)
 
     def _assign(
         self, request: RowRequest, profile: ForwardProfile, reference: LazyReference
-    ) -> Assignment:
+    ) -> PartsByEngine:
+        findings = self.findings
+        find_faults = partial(findings.trials.faults, reference)
+
         def without_functional(engine: str, parts: Sequence[TensorPart]) -> Faults:
             if engine == "functional":
-                return {part.position: _TOO_LARGE for part in parts}
-            return self._faults(reference, engine, parts)
+                return faults_for(parts, "whole gradients for many examples need too much memory")
+            return find_faults(engine, parts)
 
-        # Only the layer-wise engine gives a layer's two sides, however many the directions.
-        directions = 0 if self.knowledge.by_layer else request.directions
-        assign = partial(assign_engines, self.parts, self.knowledge.engine, directions)
-        assignment = assign(partial(self._faults, reference))
-        if "functional" in assignment.parts and self.knowledge.engine == "auto":
-            needed = functional_bytes(profile, assignment.parts["functional"], self.dtype.itemsize)
-            if needed > self._memory_limit // 8:
-                return assign(without_functional)
-        return assignment
+        # Only the layer-wise engine gives outer products, however many the directions.
+        directions = 0 if findings.by_layer else request.directions
+        assign = partial(assign_engines, self.parts, findings.engine, directions)
+        assigned, reasons = assign(find_faults)
+        if "functional" in assigned and findings.engine == "auto":
+            needed = functional_bytes(profile, assigned["functional"], self.dtype.itemsize)
+            if needed > budget.WEIGHT_COPIES.of(self._limit):
+                assigned, reasons = assign(without_functional)
+        findings.note_engines(self.parts, assigned)
+        findings.reasons = reasons
+        return assigned
 
-    def _faults(self, reference: LazyReference, engine: str, parts: Sequence[TensorPart]) -> Faults:
-        return self.knowledge.trials.faults(engine, self.sandbox, reference, parts)
-
-    def _lazy_reference(self, group: Batch) -> LazyReference:
-        @cache
-        def compute() -> AutogradReference:
-            profile = self.profile(group)
-            probe = pick_probe(group)[0][: 1 if profile.branches else 2].to(self.sandbox.device)
-            if self.knowledge.by_layer and len(probe) == 1 and not profile.branches:
-                probe = self._doubled(probe)
-            reference = AutogradReference(
-                self.sandbox, probe, self.parts, profile.rounding, profile.outlines
-            )
-            self.note_reached(reference.gradients)
-            self.knowledge.last_operation = reference.last_operation
-            return reference
-
-        return compute
+    def _reference(self, group: Batch) -> AutogradReference:
+        profile = self.profile(group)
+        pair = pick_pair(group)[0][: 1 if profile.branches else 2].to(self.sandbox.device)
+        if self.findings.by_layer and len(pair) == 1 and not profile.branches:
+            pair = self._doubled(pair)
+        reference = AutogradReference(self.sandbox, pair, self.parts, profile)
+        self.findings.reached.update(reference.gradients)
+        self.findings.last_operation = reference.last_operation
+        return reference
 
     def _doubled(self, example: Batch) -> Batch:
         """One example passes every trial, and its layers' form must not change with the next."""
         try:
-            self.sandbox.run(pair := example[[0, 0]])
+            self.sandbox.run(example[[0, 0]])
         except (RuntimeError, ValueError, AssertionError, IndexError):  # it takes only one
             return example
-        return pair
-
-    def _shortcuts_for(
-        self, parts: Sequence[TensorPart], work: int, reference: LazyReference
-    ) -> Handler | None:
-        shortcuts, trials = self._shortcuts, self.knowledge.trials
-        if not parts or self.differentiable or not shortcuts.repaid_by(work):
-            return None
-        return (
-            shortcuts if trials.shortcuts_pass(shortcuts, self.sandbox, reference, parts) else None
-        )
+        return example[[0, 0]]
 
     def _footprint(self, group: Batch, parts: Sequence[TensorPart]) -> Footprint:
-        footprints = self.knowledge.trials.footprints
-        key = group.form, tuple(part.position for part in parts)
+        footprints = self.findings.trials.footprints
+        key = (group.form, tuple(part.position for part in parts))
         if parts and key not in footprints:
             example = group[:1].map(Tensor.detach).to(self.sandbox.device)
-            footprints[key] = Footprint.of(
-                Recording(self.sandbox, example, parts, by_layer=self.knowledge.by_layer)
-            )
+            recording = Recording(self.sandbox, example, parts, by_layer=self.findings.by_layer)
+            footprints[key] = Footprint.of(recording)
         return footprints.get(key, Footprint())

@@ -29,7 +29,7 @@ MIDDLES = {
     "plain": lambda model, h: model.second(h),
     "in place": lambda model, h: model.second[0](h).mul_(2).tanh_(),
     "two sizes": lambda model, h: model.second(model.second(h)[..., 1:]),
-    "view": lambda model, h: model.second(h.view(len(h), -1).view(h.shape)),
+    "view": lambda model, h: model.second(h).view(len(h), -1).view(h.shape),
     "checkpoint": lambda model, h: checkpoint(model.second, h, use_reentrant=False),
 }
 

@@ -1,32 +1,30 @@
-"""Convolutions of any dimension, plain and transposed.
+"""Rules for convolutions of any dimension, plain and transposed.
 
-Entry (o, c, *k) of the gradient pairs channel o of the "narrow" side with channel c of the "wide"
-side, shifted by k. The wide side is the input, or for a transposed convolution the cotangent.
+Entry (o, c, *k) of the gradient pairs channel o of a "narrow" tensor with channel c of a "wide"
+one, shifted by k. The wide one is the input, or for a transposed convolution the cotangent.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from types import EllipsisType
 
 import torch
 from torch import Tensor
 
-from ....support.devices import widen
+from ....support.devices import at_least_float32, widen
+from ...outer import LayerUse, MatrixForm
 from .elementwise import channelwise
 from .geometry import Geometry
-from .layers import convolution_layer
-from .reducer import LayerCall, NoRule, Reducer, sum_positions, take
+from .reducer import LayerCall, NoRule, Reducer, Rule, sum_positions, take
 
-
-def conv_weight(call: LayerCall) -> Reducer:
-    return _weight(call, transposed=False)
-
-
-def transposed_conv_weight(call: LayerCall) -> Reducer:
-    return _weight(call, transposed=True)
+# How to read the wide tensor, how to read the narrow one, and how to pair the two into rows.
+_Read = Callable[[Tensor], Tensor]
+_Steps = tuple[_Read, _Read, Callable[[Tensor, Tensor], Tensor]]
 
 
 def conv_bias(call: LayerCall) -> Reducer:
+    """The rule for a convolution's bias."""
     _require_batch_axis(call)
     return channelwise(call)
 
@@ -41,54 +39,61 @@ def _weight(call: LayerCall, transposed: bool) -> Reducer:
     _require_batch_axis(call)
     inputs = call.arguments["input"]
     geometry = Geometry.of(call.arguments, call.part.shape[2:])
-    if call.by_layer:
-        return convolution_layer(call, geometry, transposed)
-    size, grid = (side.shape[2:] for side in (inputs, call.output)[:: -1 if transposed else 1])
+    if call.wants_layer:
+        return _convolution_layer(call, geometry, transposed)
+    shapes = (inputs.shape[2:], call.output.shape[2:])
+    size, grid = shapes[::-1] if transposed else shapes  # of the wide tensor, and of the narrow one
     positions = len(inputs) // call.examples * math.prod(grid)
     activations = (inputs.numel() + call.output.numel()) // call.examples
     gather = call.gathering_is_cheaper(positions, activations)
-    wide, narrow, pair = (_gathered if gather else _dense)(call, geometry, size, grid)
-
-    kept = narrow(inputs.clone()) if transposed else wide(inputs if gather else inputs.clone())
+    if gather:
+        wide, narrow, pair = _gather_first(call, geometry, size, grid)
+    else:
+        wide, narrow, pair = _multiply_first(call, geometry, grid)
+    if transposed or not gather:  # reading it may give a view
+        inputs = inputs.clone()
+    kept = narrow(inputs) if transposed else wide(inputs)
 
     def rows(cotangent: Tensor) -> Tensor:
         return pair(wide(cotangent), kept) if transposed else pair(kept, narrow(cotangent))
 
     if gather:
-        return Reducer(rows, kept.numel(), 2 * kept.numel() + call.output.numel())
+        return Reducer(rows, held=kept.numel(), scratch=2 * kept.numel() + call.output.numel())
     unfolded = call.output.numel() * math.prod(geometry.kernel) if transposed else 0
     scratch = call.examples * call.part.size + unfolded
-    return Reducer(rows, kept.numel(), scratch, work=positions * call.part.size)
+    return Reducer(rows, held=kept.numel(), scratch=scratch, work=positions * call.part.size)
 
 
-# How to read the wide side, how to read the narrow side, and how to pair the two into rows.
-_Route = tuple[
-    Callable[[Tensor], Tensor], Callable[[Tensor], Tensor], Callable[[Tensor, Tensor], Tensor]
-]
+conv_weight: Rule = partial(_weight, transposed=False)
+transposed_conv_weight: Rule = partial(_weight, transposed=True)
 
 
-def _gathered(
+def _gather_first(
     call: LayerCall, geometry: Geometry, size: Sequence[int], grid: Sequence[int]
-) -> _Route:
+) -> _Steps:
+    """Read only what the selected entries multiply."""
     units, channels, *offsets = call.coordinates()
     unit_count, channels_per_group = call.part.shape[:2]
     channels = channels + units // (unit_count // geometry.groups) * channels_per_group
 
-    # Which pixel each selected tap reads at each position, counting from 1 so that padding is 0.
+    # Which pixel each selected entry reads at each position, counting from 1 so that padding is 0.
     pixels = torch.arange(1, math.prod(size) + 1, device=units.device).view(1, 1, *size)
-    taps: Any = (..., *offsets)
-    table = geometry.windows(pixels, grid)[0, 0][taps].flatten(0, -2)
+    entries: tuple[EllipsisType | Tensor, ...] = (..., *offsets)
+    table = geometry.windows(pixels, grid)[0, 0][entries].flatten(0, -2)
     # Keep to the output's memory order, so that no cotangent needs a transpose.
     if not call.channels_last:
-        table, channels = table.T, channels[:, None]
-    outside, table = table == 0, (table - 1).clamp(min=0)
+        table = table.T
+        channels = channels[:, None]
+    outside = table == 0
+    table = (table - 1).clamp(min=0)
 
     def wide(tensor: Tensor) -> Tensor:
         if tensor.stride(1) == 1:
-            flat, index = tensor.movedim(1, -1).flatten(1), table * tensor.shape[1] + channels
+            index = table * tensor.shape[1] + channels
+            tensor = tensor.movedim(1, -1)
         else:
-            flat, index = tensor.flatten(1), table + channels * math.prod(size)
-        patches = take(flat, index.flatten()).unflatten(1, index.shape)
+            index = table + channels * math.prod(size)
+        patches = take(tensor.flatten(1), index.flatten()).unflatten(1, index.shape)
         patches = widen(patches.masked_fill_(outside, 0))
         return patches if call.channels_last else patches.mT
 
@@ -103,17 +108,14 @@ def _gathered(
     return wide, narrow, pair
 
 
-def _dense(call: LayerCall, geometry: Geometry, size: Sequence[int], grid: Sequence[int]) -> _Route:
+def _multiply_first(call: LayerCall, geometry: Geometry, grid: Sequence[int]) -> _Steps:
+    """Form each example's whole gradient, and pick the selected entries from it."""
+
     def by_group(tensor: Tensor) -> Tensor:
         """(N, channels, *grid, ...) -> (examples, groups, positions, the rest of a group)."""
         tensor = tensor.movedim(1, 1 + len(grid)).unflatten(1 + len(grid), (geometry.groups, -1))
         positions = len(tensor) // call.examples * math.prod(grid)
         return widen(tensor.reshape(call.examples, positions, geometry.groups, -1).transpose(1, 2))
-
-    def pair(patches: Tensor, values: Tensor) -> Tensor:
-        if patches.shape[2] == 1:
-            return call.part.pick((values.mT * patches).flatten(1))
-        return call.part.pick(torch.matmul(values.mT, patches.to(values.dtype)).flatten(1))
 
     def wide(tensor: Tensor) -> Tensor:
         view = geometry.windows(tensor, grid)
@@ -123,4 +125,51 @@ def _dense(call: LayerCall, geometry: Geometry, size: Sequence[int], grid: Seque
         view = view.movedim(tuple(range(2, 2 + len(grid))), tuple(range(-len(grid), 0)))
         return widen(view.reshape(len(view), geometry.groups, -1, math.prod(grid)).mT)
 
+    def pair(patches: Tensor, values: Tensor) -> Tensor:
+        if patches.shape[2] == 1:
+            return call.part.pick((values.mT * patches).flatten(1))
+        return call.part.pick(torch.matmul(values.mT, patches.to(values.dtype)).flatten(1))
+
     return wide, by_group, pair
+
+
+def _convolution_layer(call: LayerCall, geometry: Geometry, transposed: bool) -> Reducer:
+    """A whole kernel's rows as outer products.
+
+    A transposed convolution is seen as a plain one on spread inputs, so that its bias can join.
+    """
+    form = MatrixForm(call.part.shape, transposed, geometry.groups)
+    grid = call.output.shape[2:]
+    kept = call.arguments["input"].clone().unflatten(0, (call.examples, -1))
+    images = kept.shape[1]  # of one example, as a model may have folded several into the batch
+    windows = geometry.transposed_windows if transposed else geometry.windows
+
+    def read(examples: slice, bias: float | None) -> Tensor:
+        return _patches(windows(kept[examples].flatten(0, 1), grid), form, images, bias)
+
+    def by_position(delta: Tensor) -> Tensor:
+        split = widen(delta).reshape(len(delta), len(kept), images, form.groups, form.outputs, -1)
+        return split.permute(0, 1, 3, 2, 5, 4).flatten(3, 4)
+
+    use = LayerUse(form, images * math.prod(grid), read, by_position, unit_axis=1)
+    return Reducer.of_layer(use, kept.numel())
+
+
+def _patches(view: Tensor, form: MatrixForm, images: int, bias: float | None) -> Tensor:
+    """(N, channels, *grid, *kernel) -> (examples, groups, T, inputs), in one copy.
+
+    The copy keeps the input's innermost axis innermost, so that it moves whole lines.
+    """
+    # To (groups, N, *grid, *kernel, a group's channels).
+    source = view.unflatten(1, (form.groups, -1)).movedim(2, -1).transpose(0, 1)
+    leading = source.shape[: len(form.shape)]  # up to the end of the grid
+    width = form.inputs + (bias is not None)
+    dtype = at_least_float32(view.dtype)
+    if view.stride(1) == 1 and source.shape[-1] >= 8:
+        patches = view.new_empty(*leading, width, dtype=dtype)
+    else:
+        patches = view.new_empty(form.groups, width, *leading[1:], dtype=dtype).movedim(1, -1)
+    patches[..., : form.inputs].unflatten(-1, source.shape[len(leading) :]).copy_(source)
+    if bias is not None:
+        patches[..., -1] = bias
+    return patches.reshape(form.groups, len(view) // images, -1, width).transpose(0, 1)

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ....errors import SubnetlapError
+from ....model.interceptor import Args
 from ....support.devices import widen
 from .reducer import LayerCall, Reducer
 
 # (layer, name, inputs, cotangent, indices). Each rule names its own type of layer.
-LayerRule = Callable[[Any, str, tuple[Any, ...], Tensor, Tensor], Tensor]
+LayerRule = Callable[[Any, str, Args, Tensor, Tensor], Tensor]
 _R = TypeVar("_R", bound=LayerRule)
 
 LAYER_RULES: dict[type[nn.Module], LayerRule] = {}
@@ -56,9 +57,11 @@ def register_rule(layer_type: type[nn.Module]) -> Callable[[_R], _R]:
     return register
 
 
-def layer_reducer(layer: nn.Module, name: str, inputs: tuple[Any, ...], call: LayerCall) -> Reducer:
+def layer_reducer(layer: nn.Module, name: str, inputs: Args, call: LayerCall) -> Reducer:
+    """Wrap the user's rule for the parameter `name` of a layer that was called on `inputs`."""
     call.require_examples(call.output, 0)
-    rule, part = LAYER_RULES[type(layer)], call.part
+    rule = LAYER_RULES[type(layer)]
+    part = call.part
     indices = part.flat_indices(call.output.device)
 
     def rows(cotangent: Tensor) -> Tensor:
@@ -71,4 +74,4 @@ def layer_reducer(layer: nn.Module, name: str, inputs: tuple[Any, ...], call: La
         return widen(gradients).reshape(call.examples, -1, part.count).sum(dim=1)
 
     held = sum(item.numel() for item in inputs if isinstance(item, Tensor))
-    return Reducer(rows, held, 3 * call.examples * part.size)
+    return Reducer(rows, held, scratch=3 * call.examples * part.size)

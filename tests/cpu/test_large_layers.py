@@ -7,12 +7,13 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import subnetlap as sl
+from subnetlap import cpu
+from subnetlap.cpu import products
 from subnetlap.jacobians.differentiator import Differentiator
-from subnetlap.jacobians.engines.rules import embedding, layers
+from subnetlap.jacobians.engines.rules import embedding
 from subnetlap.jacobians.front import one_batch
 from subnetlap.jacobians.planning.sizes import RowRequest
 from subnetlap.model.calling import ModelCall
-from subnetlap.support import products
 from tests.helpers import oracle
 from tests.helpers.checks import count_calls
 from tests.helpers.operations import recorded
@@ -44,7 +45,7 @@ def test_the_trial_forms_no_whole_gradient_of_a_large_table():
     model.append(nn.Linear(192, 2))
     plan, operations = recorded(sl.plan, model, indices, tokens)
     assert plan.engines == {"0.weight": "layerwise"} and operations.largest < 2**20
-    assert not plan._differentiator.knowledge.trials.unproven
+    assert not plan.findings.trials.unproven
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -63,7 +64,7 @@ def test_a_whole_large_table_passes_its_trial_and_a_wrong_rule_does_not(tied, mo
     model = seeded(Net(run, table=nn.Embedding(2**14, 64, padding_idx=0)), 0.3).float()
     tokens = torch.tensor([[0, 7, 7], [9, 7, 2**14 - 1]])
     assert engines() == {"table.weight": "layerwise"}
-    right = layers.lookup_layer
+    right = embedding.lookup_layer
 
     def wrong(call):  # in the table's last row alone
         call.arguments["input"] = call.arguments["input"].clamp(max=2**14 - 2)
@@ -94,8 +95,12 @@ def test_products_through_onednn_are_right_and_have_few_shapes(layout, monkeypat
     assert shapes == ({32, 64} if layout == "plain" else {32})  # one example has no other order
 
 
-def test_onednn_is_left_alone_if_it_is_turned_off(monkeypatch):
+@pytest.mark.parametrize("switch", ["torch's", "ours"])
+def test_onednn_is_left_alone_if_it_is_turned_off(switch, monkeypatch):
     monkeypatch.setattr(products, "onednn_is_quicker", lambda: True)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    if switch == "ours":
+        monkeypatch.setattr(cpu, "tuning_applies", lambda device: False)
+    else:
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     calls = count_calls(monkeypatch, products, "onednn_linear")
     assert products.linear(torch.ones(64, 3), torch.ones(2, 3)).eq(3).all() and not calls

@@ -1,8 +1,7 @@
-"""What running a chunk can show that its plan did not foresee. `Planner.apply` acts on each."""
+"""What running a chunk can show that its plan did not foresee. `Planner.allow_for` acts on each."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from ..guards.faults import Faults
 
@@ -15,9 +14,8 @@ class EngineFailed:
     faults: Faults
 
 
-@dataclass(frozen=True)
 class ShortcutsFailed:
-    """The model's `.view` did not survive the memory order that the shortcuts give."""
+    """The model's `.view` did not survive the memory order that the CPU's shortcuts give."""
 
 
 @dataclass(frozen=True)
@@ -35,4 +33,4 @@ class OutOfMemory:
     directions: int
 
 
-Setback: TypeAlias = EngineFailed | ShortcutsFailed | ModelBranches | OutOfMemory
+Failure = EngineFailed | ShortcutsFailed | ModelBranches | OutOfMemory

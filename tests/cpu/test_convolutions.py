@@ -3,6 +3,7 @@
 import pytest
 
 import subnetlap as sl
+from subnetlap import cpu
 from tests.helpers import oracle, state
 from tests.helpers.operations import Operations
 from tests.helpers.problems.wide import EXAMPLES, wide_problem
@@ -20,10 +21,7 @@ def routes(operations):
     ]
     convolutions = [each.inputs for each in large if each.name == "convolution"]
     second = [weight for x, weight, *_ in convolutions if x.shape[1] == 32]
-    if not second:
-        convolution = "matrix"
-    else:
-        convolution = "channels last" if second[-1].stride(1) == 1 else "torch's"
+    convolution = "torch's" if second else "matrix"
     return convolution, "torch's" if any("batch_norm" in e.name for e in large) else "multiply-add"
 
 
@@ -45,9 +43,9 @@ def checked_routes(model, subnet, x):
         ("two sizes", (5, 6), {"padding": 1}, "matrix"),
         ("plain", (5, 6), {"padding": (2, 1), "stride": (2, 1), "bias": False}, "matrix"),
         ("plain", (3, 7), {"padding": 2, "dilation": 2}, "matrix"),
-        ("plain", (5, 6), {"padding": 1, "groups": 4}, "channels last"),
-        ("plain", (8, 8), {"padding": 1, "stride": 2}, "channels last"),
-        ("plain", (8, 8), {"padding": 1, "padding_mode": "reflect"}, "channels last"),
+        ("plain", (5, 6), {"padding": 1, "groups": 4}, "torch's"),
+        ("plain", (8, 8), {"padding": 1, "stride": 2}, "torch's"),
+        ("plain", (8, 8), {"padding": 1, "padding_mode": "reflect"}, "torch's"),
         ("plain", (5, 6), {"padding": "same"}, "torch's"),
     ],
 )
@@ -66,3 +64,9 @@ def test_a_model_that_does_not_survive_the_shortcuts_goes_without(middle):
 def test_a_short_pass_does_not_pay_for_setting_them_up():
     model, x = wide_problem(padding=1)
     assert checked_routes(model, sl.select.LayerWise(400)(model), x[:20]) == ("torch's", "torch's")
+
+
+def test_one_switch_turns_them_off(monkeypatch):
+    monkeypatch.setattr(cpu, "tuning_applies", lambda device: False)
+    model, x = wide_problem(padding=1)
+    assert checked_routes(model, sl.select.LayerWise(400)(model), x) == ("torch's", "torch's")

@@ -1,0 +1,132 @@
+"""Running a group chunk by chunk, through the engines that its plan names and under the guards."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..data.batches import Batch
+from ..subnet import TensorPart
+from ..support.devices import is_out_of_memory
+from ..support.torch_internals import is_failed_view
+from .chunk import Chunk, DirectionChooser
+from .directions import Directions
+from .engines.forward import forward_rows
+from .engines.functional import functional_rows
+from .engines.layerwise import Recording
+from .engines.loop import loop_rows
+from .guards.faults import Faults, failures_as_faults
+from .planning.failures import EngineFailed, Failure, ModelBranches, OutOfMemory, ShortcutsFailed
+from .planning.planner import GroupPlan, Planner
+from .planning.single_example import SingleExamplePass
+from .planning.sizes import RowRequest
+from .rows import Block, Dense, Rows
+
+
+def guarded_chunks(
+    planner: Planner,
+    group: Batch,
+    request: RowRequest,
+    choose_directions: DirectionChooser,
+    single: SingleExamplePass | None,
+) -> Iterator[Chunk]:
+    """The group's examples in order. After a failure, the same ones run under a new plan."""
+    plan = planner.plan(group, request, single)
+    start = 0
+    while start < len(group):
+        place = slice(start, min(len(group), start + plan.sizes.examples))
+        try:
+            result: GuardedPass | Chunk | Failure = run_guarded(planner, plan, group[place], single)
+            if isinstance(result, GuardedPass):
+                result = result.chunk(place, choose_directions)
+        except RuntimeError as error:
+            size = (place.stop - start, plan.sizes.directions)
+            if not is_out_of_memory(error) or size <= (1, request.multiple):
+                raise
+            result = OutOfMemory(*size)
+        single = None
+        if isinstance(result, Chunk):
+            yield result
+            start = place.stop
+        else:
+            plan = planner.plan_again(group, request, result)
+        del result  # before the next chunk's rows are made
+
+
+@dataclass(frozen=True, eq=False)
+class GuardedPass:
+    """A chunk's forward pass that the guards have let through."""
+
+    planner: Planner
+    plan: GroupPlan
+    recording: Recording
+    outputs: Tensor
+
+    def chunk(self, place: slice, choose_directions: DirectionChooser) -> Chunk:
+        """The chunk, with its first piece of rows. It holds the graph only if more are to come."""
+        directions = choose_directions(self.outputs.detach(), place)
+        first = self._rows(directions.narrow(0, self.plan.sizes.directions))
+        compute = self._rows if len(directions) > first.directions else None
+        return Chunk(place, self.outputs, directions, first, compute)
+
+    def _rows(self, directions: Directions) -> Rows:
+        plan = self.plan
+        batch = self.recording.batch
+        blocks = self.recording.blocks(
+            directions, plan.sizes.backward_width, count_positions=plan.request.counts_positions
+        )
+        # The engines built on torch.func give zeros for an unused tensor, so they show no use.
+        traced: dict[int, Block] = {}
+        looped = list(plan.parts_by_engine.get("loop", ()))
+        for engine in plan.parts_by_engine.keys() & {"forward", "functional"}:
+            parts = plan.parts_by_engine[engine]
+            faults: Faults = {}
+            with failures_as_faults(parts, faults):
+                traced |= self._traced_blocks(engine, parts, directions)
+            if faults:  # the loop stands in, so these rows are right all the same
+                self.planner.allow_for(EngineFailed(engine, faults))
+                looped += parts
+        if looped:
+            differentiable = self.planner.differentiable
+            blocks |= loop_rows(self.planner.sandbox, batch, looped, directions, differentiable)
+        self.planner.findings.reached.update(blocks)
+        return self.planner.rows_of(blocks | traced, len(batch), len(directions))
+
+    def _traced_blocks(
+        self, engine: str, parts: Sequence[TensorPart], directions: Directions
+    ) -> dict[int, Block]:
+        sandbox = self.planner.sandbox
+        batch = self.recording.batch
+        if engine == "functional":
+            values = functional_rows(sandbox, batch, parts, directions, self.outputs)
+        else:
+            width = self.plan.sizes.forward_width
+            values = [forward_rows(sandbox, batch, part, directions, width) for part in parts]
+        return {part.position: Dense(rows) for part, rows in zip(parts, values, strict=True)}
+
+
+def run_guarded(
+    planner: Planner, plan: GroupPlan, batch: Batch, single: SingleExamplePass | None = None
+) -> GuardedPass | Failure:
+    """Make a chunk's forward pass, or tell why the plan does not hold for it.
+
+    A `single` example's pass has been made already. It serves if it recorded the right tensors.
+    """
+    batch = batch.to(planner.sandbox.device)
+    parts = plan.parts_by_engine.get("layerwise", ())
+    try:
+        if single and tuple(single.recording.parts) == tuple(parts):
+            recording = single.recording
+        else:
+            recording = planner.record(plan, batch)
+    except RuntimeError as error:
+        if plan.shortcuts is None or not is_failed_view(error):
+            raise
+        return ShortcutsFailed()
+    faults = recording.uncovered | planner.findings.attribution.check_if_new(recording)
+    if faults:
+        return EngineFailed("layerwise", faults)
+    outputs = recording.outputs if planner.differentiable else recording.outputs.detach()
+    if not planner.findings.independence.spot_check(planner.sandbox, batch, outputs, plan.profile):
+        return ModelBranches(batch.form)
+    return GuardedPass(planner, plan, recording, outputs)
