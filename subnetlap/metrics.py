@@ -11,15 +11,13 @@ Each metric is a mean over all positions (examples, tokens, pixels or outputs), 
 with the class label -100. A prediction of next tokens takes the labels unshifted, as its fit does.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 from .errors import SubnetlapError, check_count
-from .evaluation.class_outcomes import Outcomes
-from .evaluation.real_outcomes import real_targets
-from .prediction.result import Prediction
+from .evaluation import statistics
+from .evaluation.outcomes import Outcomes, class_outcomes, real_targets, top_label
+from .prediction.result import Prediction, has_field
 from .support.numbers import as_values
 from .types import Array, Numbers, Targets
 
@@ -34,12 +32,15 @@ def nll(prediction: Prediction | Array, targets: Targets) -> float:
     >>> round(sl.metrics.nll(torch.tensor([[0.75, 0.25], [0.25, 0.75]]), [0, 1]), 3)
     0.288
     """
-    if isinstance(prediction, Prediction) and not hasattr(prediction, "probs"):
+    if isinstance(prediction, Prediction) and not has_field(prediction, "probs"):
         errors = real_targets(prediction, targets) - as_values("mean", prediction.target_mean)
         variance = as_values("variance", prediction.total_variance)
-        return float((errors.square() / variance + (2 * math.pi * variance).log()).mean() / 2)
-    blocks = Outcomes.of(prediction, targets)
-    return -float(torch.cat([e.at_target(e.probs.clamp(min=e.floor).log()) for e in blocks]).mean())
+        return float(statistics.gaussian_nll(errors, variance).mean())
+    losses = [
+        statistics.class_nll(block.probs.clamp(min=block.floor).log(), block.targets)
+        for block in class_outcomes(prediction, targets)
+    ]
+    return float(torch.cat(losses).mean())
 
 
 def brier(prediction: Prediction | Array, targets: Targets) -> float:
@@ -48,7 +49,8 @@ def brier(prediction: Prediction | Array, targets: Targets) -> float:
     >>> sl.metrics.brier(torch.tensor([[0.75, 0.25], [0.25, 0.75]]), [0, 1])
     0.125
     """
-    return float(torch.cat([_squares(each) for each in Outcomes.of(prediction, targets)]).mean())
+    errors = [_squared_errors(block) for block in class_outcomes(prediction, targets)]
+    return float(torch.cat(errors).mean())
 
 
 def calibration_error(prediction: Prediction | Array, targets: Targets, bins: int = 15) -> float:
@@ -57,10 +59,8 @@ def calibration_error(prediction: Prediction | Array, targets: Targets, bins: in
     >>> sl.metrics.calibration_error(torch.tensor([[0.75, 0.25], [0.25, 0.75]]), [0, 1])
     0.25
     """
-    from torchmetrics.functional.classification import binary_calibration_error  # takes seconds
-
-    confidence, correct = Outcomes.top_label(prediction, targets)
-    return float(binary_calibration_error(confidence, correct.long(), check_count("bins", bins)))
+    confidence, correct = top_label(prediction, targets)
+    return statistics.calibration_error(confidence, correct, bins=check_count("bins", bins)).value
 
 
 def ood_auroc(in_scores: Numbers, out_scores: Numbers) -> float:
@@ -71,13 +71,8 @@ def ood_auroc(in_scores: Numbers, out_scores: Numbers) -> float:
     >>> sl.metrics.ood_auroc([1.0, 3.0], [2.0, 4.0])
     0.75
     """
-    from torchmetrics.functional.classification import binary_auroc  # takes seconds
-
-    inside, outside = _scores("in_scores", in_scores), _scores("out_scores", out_scores)
-    # torchmetrics takes the sigmoid of scores outside [0, 1], which would tie all the large ones.
-    levels, ranks = torch.cat([inside, outside]).unique(return_inverse=True)
-    is_outside = torch.cat([torch.zeros_like(inside), torch.ones_like(outside)]).long()
-    return float(binary_auroc(ranks.double() / len(levels), is_outside))
+    inside = _scores("in_scores", in_scores)
+    return statistics.detection_auroc(inside, _scores("out_scores", out_scores)).value
 
 
 def interval_coverage(prediction: Prediction, targets: Targets, level: float = 0.95) -> float:
@@ -93,11 +88,13 @@ def interval_coverage(prediction: Prediction, targets: Targets, level: float = 0
     return float(((lower <= values) & (values <= upper)).double().mean())
 
 
-def _squares(outcomes: Outcomes) -> Tensor:
-    probs, shares = outcomes.probs, outcomes.targets
-    truth = shares.square().sum(dim=1) if shares.is_floating_point() else 1
-    squares = probs.square().sum(dim=1) - 2 * outcomes.at_target(probs) + truth
-    return squares.clamp(min=0) / (2 if outcomes.binary else 1)
+def _squared_errors(outcomes: Outcomes) -> Tensor:
+    """Expand the square, so that labels need not become one-hot rows."""
+    targets = outcomes.targets
+    truth = targets.square().sum(dim=1) if targets.is_floating_point() else 1
+    overlap = statistics.at_targets(outcomes.probs, targets)
+    squares = (outcomes.probs.square().sum(dim=1) - 2 * overlap + truth).clamp(min=0)
+    return squares / 2 if outcomes.is_binary else squares
 
 
 def _scores(name: str, scores: Numbers) -> Tensor:

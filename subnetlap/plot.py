@@ -1,13 +1,14 @@
 """Figures. Each function draws on `ax`, or on new axes, and returns them. Needs matplotlib."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from .errors import SubnetlapError, check_count
-from .evaluation.class_outcomes import Outcomes
-from .evaluation.real_outcomes import gaussian_mean
+from .evaluation.figure import draw_reliability, require_matplotlib
+from .evaluation.outcomes import gaussian_mean, top_label
+from .evaluation.statistics import reliability_curve
 from .prediction.result import Prediction
 from .subnet import Subnet
 from .support.numbers import as_values
@@ -34,17 +35,11 @@ def reliability(
     >>> probs, labels = torch.randn(100, 3).softmax(dim=1), torch.randint(3, (100,))
     >>> ax = sl.plot.reliability(probs, labels, label="plain")
     """
-    confidence, correct = Outcomes.top_label(prediction, targets)
-    which = (confidence * check_count("bins", bins)).long()
-    counts = which.bincount()
-    x, y = ((which.bincount(each) / counts)[counts > 0] for each in (confidence, correct.double()))
+    confidence, correct = top_label(prediction, targets)
+    curve = reliability_curve(confidence, correct, bins=check_count("bins", bins))
     ax = _axes(ax)
-    if not any(line.get_gid() == "calibrated" for line in ax.lines):
-        ax.plot([0, 1], [0, 1], "--", color="0.6", linewidth=1, gid="calibrated")
-    (line,) = ax.plot(x.numpy(), y.numpy(), label=label)
-    areas = 8 + 300 * counts[counts > 0] / len(which)
-    ax.scatter(x.numpy(), y.numpy(), areas.numpy(), color=line.get_color(), alpha=0.7, zorder=3)
-    ax.set(xlabel="confidence", ylabel="accuracy", xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))
+    draw_reliability(ax, curve, {"label": label})
+    ax.set(xlabel="confidence", ylabel="accuracy")
     if label is not None:
         ax.legend(loc="upper left")
     return ax
@@ -71,24 +66,24 @@ def regression_band(
     curves = [prediction.target_mean, *prediction.interval(level, noise=False)]
     table = as_values("The prediction", torch.stack([*curves, *prediction.interval(level)]))
     table = table.reshape(5, examples, -1)
-    outputs, column = table.shape[2], check_count("output", output or 0, minimum=0)
+    outputs = table.shape[2]
+    column = check_count("output", output or 0, minimum=0)
     if column >= outputs or (output is None and outputs > 1):
         raise SubnetlapError(f"The prediction has {outputs} outputs; pass output=0..{outputs - 1}.")
     grid, order = _series("x", x, examples).sort()
-    mean, low, high, noisy_low, noisy_high = table[:, order, column].numpy()
+    mean, *ends = table[:, order, column].numpy()
     if data is not None:
-        seen, values = _series("The data's x", data[0]), as_values("The data's y", data[1])
+        seen = _series("The data's x", data[0])
+        values = as_values("The data's y", data[1])
         if values.numel() == len(seen) * outputs:
             values = values.reshape(len(seen), outputs)[:, column]
         values = _series("The data's y", values, len(seen))
     ax = _axes(ax)
     (line,) = ax.plot(grid.numpy(), mean, label="mean")
-    style: dict[str, Any] = {"color": line.get_color(), "linewidth": 0}
-    share = f"{100 * level:g}%"
-    ax.fill_between(grid.numpy(), low, high, alpha=0.35, label=f"{share}, function", **style)
-    ax.fill_between(
-        grid.numpy(), noisy_low, noisy_high, alpha=0.15, label=f"{share}, with noise", **style
-    )
+    colour = line.get_color()
+    for (low, high), alpha, name in (ends[:2], 0.35, "function"), (ends[2:], 0.15, "with noise"):
+        label = f"{100 * level:g}%, {name}"
+        ax.fill_between(grid.numpy(), low, high, alpha=alpha, label=label, color=colour, lw=0)
     if data is not None:
         ax.scatter(seen.numpy(), values.numpy(), 6, color="black", label="data", zorder=3)
     ax.set(xlabel="x", ylabel="y")
@@ -163,8 +158,7 @@ def _series(name: str, value: Numbers, length: int | None = None) -> torch.Tenso
 def _axes(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("subnetlap.plot needs matplotlib: pip install matplotlib") from error
+    require_matplotlib("subnetlap.plot")
+    from matplotlib import pyplot
+
     return pyplot.subplots(layout="constrained")[1]

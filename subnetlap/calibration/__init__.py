@@ -1,4 +1,8 @@
-"""`Laplace.calibrate`: one pass measures the examples, and the search needs no other."""
+"""`Laplace.calibrate`, over any predictor. Begin with steps.py.
+
+The prior is chosen by its *ridge*: its level over the curvature's scale. The calibrated link's own
+numbers are an `Adjustment`, which search.py tunes, and the guarantees' scores are in decisions/.
+"""
 
 from .steps import calibrate, check_tolerance
 

@@ -1,19 +1,22 @@
-"""Choosing the prior, the scale and the onset of novelty, on measured examples."""
+"""Tuning novelty and the calibrated link on what was measured. Nothing here needs the model."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
+import torch
 from torch import Tensor
 
 from ..errors import SubnetlapError
 from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.adjustment import Adjustment
 from ..likelihoods.links.quadrature import Quadrature
+from ..novelty.combined import Novelty
+from ..novelty.features import NoveltyFeatures
 from ..posterior.state import FitState
+from ..prediction.predictor import Predictor
 
 _REACH = 1.7  # of the scale's logarithm, around the best one for no variance
 _HIGHEST_ONSET = 8.0
@@ -21,8 +24,8 @@ _SAME_NLL = 1e-3
 _HOPELESS = 0.2  # nats past the tolerance, from where no wider prior is tried
 # The share of each label that is replaced by the temperature-scaled network's probabilities. What
 # a wider predictive costs is a small difference, which a few hundred labels alone measure poorly.
-_STEADYING = 0.7
-_OWN_EXAMPLES = 2  # labelled by the network itself, so that flawless data gives a finite scale
+_SMOOTHING = 0.7
+_PSEUDO_EXAMPLES = 2  # labelled by the network itself, so that flawless data gives a finite scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,168 +35,242 @@ class Positions:
     likelihood: FoldedLikelihood
     f: Tensor  # (n, 1, width)
     y: Tensor
-    spreads: Tensor  # (n, 1, ridges, g, g)
-    novelty: Tensor  # (n, 1, 1)
+    spreads: Tensor  # (n, 1, ridges, g, g), at a curvature scale of 1
+    feature_rows: Tensor  # (n,): where each one's novelty features are among the `Observations`
+    novelty: Tensor | None = None  # (n, 1, 1), once it is learnt
 
-    def unweighted(self) -> "Positions":
-        likelihood, y = self.likelihood.unweighted(self.y)
-        return replace(self, likelihood=likelihood, y=y)
+    @classmethod
+    def joined(cls, pieces: Sequence["Positions"]) -> "Positions":
+        """Join pieces of one form, and drop any class weights, as a prediction is scored."""
+        likelihood, y = pieces[0].likelihood.unweighted(torch.cat([piece.y for piece in pieces]))
+        f = torch.cat([piece.f for piece in pieces])
+        spreads = torch.cat([piece.spreads for piece in pieces])
+        return cls(likelihood, f, y, spreads, torch.cat([piece.feature_rows for piece in pieces]))
 
-    def steadied(self, scale: float, share: float) -> "Positions":
+    def smoothed(self, scale: float, share: float) -> "Positions":
+        """Replace a `share` of each label by what the network says at this `scale`."""
         return replace(self, y=self.likelihood.link.smoothed_labels(self.f, self.y, scale, share))
 
 
+class Observations(NamedTuple):
+    """All that novelty and the link are tuned on, for one data set."""
+
+    positions: list[Positions]
+    ridges: list[float]  # that the spreads are under, from narrow to wide
+    features: NoveltyFeatures  # for each number in `Prediction.novelty` that has a target
+    examples: Tensor  # the number of the example that each row of those belongs to
+    evidence_terms: Tensor  # of the plain network, summed
+    ranks: Tensor | None = None  # of the labels, if the positions are a vocabulary's
+
+    def with_novelty(self, novelty: Tensor) -> list[Positions]:
+        """Give the positions, each with the novelty of its row of the features."""
+        return [
+            replace(part, novelty=novelty.to(part.f.device)[part.feature_rows].view(-1, 1, 1))
+            for part in self.positions
+        ]
+
+
+class TunedLink(NamedTuple):
+    """A calibrated link, with the novelty that it reads and the prior and noise that suit it."""
+
+    novelty: Novelty
+    adjustment: Adjustment
+    ridge: float
+    noise: float  # the likelihood's noise factor
+
+
+def tune_link(
+    predictor: Predictor,
+    clean: Observations,
+    shifted: Observations | None,
+    *,
+    tolerance: float | None,
+    shift_tolerance: float | None,
+) -> TunedLink:
+    """Learn novelty from the clean data, and then search the ridge and the link.
+
+    `tolerance` is the clean NLL that may be spent on caution, and `shift_tolerance` the most that
+    may be spent on the shifted data's NLL.
+    """
+    novelty, held_out = Novelty.fit(clean.features, clean.examples, predictor.state)
+    quadrature = Quadrature(predictor.session.dtype)
+    search = Search(predictor.state, quadrature, clean.with_novelty(held_out))
+    choice = search.widest(tolerance)
+    if shifted is not None:
+        positions = shifted.with_novelty(novelty(shifted.features))
+        choice = search.for_shift(choice, positions, shift_tolerance)
+    return TunedLink(novelty, choice.adjustment, clean.ridges[choice.ridge], search.noise(choice))
+
+
 class Choice(NamedTuple):
+    """One point of the search."""
+
     ridge: int  # its place among the candidates, which run from narrow to wide
     adjustment: Adjustment
 
 
-@dataclass(eq=False)
+_Loss = Callable[[Choice], float]
+
+
 class Search:
-    state: FitState
-    link: Quadrature
-    clean: Sequence[Positions]
+    """Searches the ridge and the link's `Adjustment` by the NLL of the `clean` positions."""
 
-    def __post_init__(self) -> None:
-        self.allowance = self.state.likelihood.link.allowance
-        self.ridges = self.clean[0].spreads.shape[2]
-        self.log_scales = 0.0, 0.0
-        if self.allowance.lowest_onset is None:
-            return
-        count = sum(len(each.f) for each in self.clean)
-        self.clean = [each.steadied(1.0, _OWN_EXAMPLES / (count + 2)) for each in self.clean]
-        self.log_scales = (-25.0, 25.0) if self.state.likelihood.noise.is_free else (-7.0, 7.0)
-        plain = self._best_scale(0, self._clean_nll)[1].adjustment.scale
-        self.clean = [each.steadied(plain, _STEADYING) for each in self.clean]
-        lowest = math.log(plain) - _REACH
-        if self.state.likelihood.noise.is_free:
-            # A few residuals can all be put down to a wide prior, which leaves no noise for inputs
-            # that the data pins down. The training residuals show that there is some.
-            totals = self.state.totals
-            trained = math.sqrt(totals.squares / totals.outputs)
-            lowest = math.log(min(plain, max(trained, 1e-3 * plain)))
-        self.log_scales = lowest, math.log(plain) + _REACH
+    def __init__(self, state: FitState, quadrature: Quadrature, clean: Sequence[Positions]) -> None:
+        self.ridge_count = clean[0].spreads.shape[2]
+        self._state = state
+        self._quadrature = quadrature
+        self._clean = clean
+        self._allowance = state.likelihood.link.allowance
+        self._best_nll = math.inf
+        self._log_scales = (0.0, 0.0)  # the bounds on the scale
+        if self._allowance.lowest_onset is not None:
+            self._start_from_plain_network()
 
-    def widest(self, given: float | None) -> Choice:
-        """The widest prior within its share of the tolerance, then the earliest onset."""
-        tolerance = self.allowance.tolerance if given is None else given
-        found: list[tuple[float, Choice]] = []
-        for ridge in range(self.ridges):
-            found.append(self._best_scale(ridge, self._clean_nll))
-            if found[-1][0] > min(nll for nll, _ in found) + tolerance + _HOPELESS:
+    def widest(self, tolerance: float | None) -> Choice:
+        """Choose the widest prior within its share of the tolerance, then the earliest onset."""
+        allowed = self._allowance.tolerance if tolerance is None else tolerance
+        choices = []
+        nlls = []
+        for ridge in range(self.ridge_count):
+            choices.append(self._best_scale(ridge, self._clean_nll))
+            nlls.append(self._clean_nll(choices[-1]))
+            if nlls[-1] > min(nlls) + allowed + _HOPELESS:
                 break
-        self.best = min(nll for nll, _ in found)
-        if not math.isfinite(self.best):
+        self._best_nll = min(nlls)
+        if not math.isfinite(self._best_nll):
             raise SubnetlapError(
                 "The NLL on the data is not finite for any prior; check the targets."
             )
-        if given is None and self.allowance.most_share is not None:
-            tolerance = min(tolerance, self.allowance.most_share * self.best)
-        place = [nll for nll, _ in found].index(self.best)
-        most = self.best + self.allowance.prior_share * tolerance + 1e-9
-        while place + 1 < len(found) and found[place + 1][0] <= most:
+        if tolerance is None and self._allowance.most_share is not None:
+            allowed = min(allowed, self._allowance.most_share * self._best_nll)
+        place = nlls.index(self._best_nll)
+        most = self._best_nll + self._allowance.prior_share * allowed + 1e-9
+        while place + 1 < len(nlls) and nlls[place + 1] <= most:
             place += 1
-        return self._earliest_onset(found[place][1], self.best + tolerance)
+        return self._earliest_onset(choices[place], self._best_nll + allowed)
 
     def for_shift(
         self, start: Choice, shifted: Sequence[Positions], tolerance: float | None
     ) -> Choice:
-        """The lowest NLL on both kinds of data alike, within any tolerance on the clean kind."""
-        most = max(
-            self.best + (math.inf if tolerance is None else tolerance), self._clean_nll(start)
-        )
+        """After `widest`, minimise the NLL of both data sets, within any tolerance on the clean."""
+        allowed = math.inf if tolerance is None else tolerance
+        most = max(self._best_nll + allowed, self._clean_nll(start))
 
         def loss(choice: Choice) -> float:
             clean = self._clean_nll(choice)
             return clean + self._nll(shifted, choice) + 1e3 * max(0.0, clean - most)
 
-        if self.allowance.lowest_onset is None:
-            choices = (Choice(ridge, start.adjustment) for ridge in range(self.ridges))
-            return self._widened(min(choices, key=loss), loss)
-        scanned = (
-            self._best_scale(ridge, loss, start.adjustment) for ridge in range(0, self.ridges, 3)
-        )
-        ranked = [choice for _, choice in sorted(scanned, key=lambda each: each[0])]
-        refined = (self._refined(each, loss) for each in [start, *ranked[:2]])
-        return self._widened(min(refined, key=loss), loss)
-
-    def _widened(self, best: Choice, loss: Callable[[Choice], float]) -> Choice:
-        """Among priors that do equally well, the narrowest would leave no variance at all."""
-        most = loss(best) + _SAME_NLL
-        while best.ridge + 1 < self.ridges and loss(best._replace(ridge=best.ridge + 1)) <= most:
-            best = best._replace(ridge=best.ridge + 1)
+        ridges = range(self.ridge_count)
+        if self._allowance.lowest_onset is None:
+            choices = [Choice(ridge, start.adjustment) for ridge in ridges]
+        else:
+            scanned = [self._best_scale(ridge, loss, start.adjustment) for ridge in ridges[::3]]
+            choices = [self._refined(c, loss) for c in [start, *sorted(scanned, key=loss)[:2]]]
+        best = min(choices, key=loss)
+        # Among priors that do equally well, the narrowest would leave no variance at all.
+        level_with_best = loss(best) + _SAME_NLL
+        for ridge in ridges[best.ridge + 1 :]:
+            if loss(Choice(ridge, best.adjustment)) > level_with_best:
+                break
+            best = Choice(ridge, best.adjustment)
         return best
 
     def noise(self, choice: Choice) -> float:
-        return choice.adjustment.scale if self.state.likelihood.noise.is_free else self.state.noise
+        """Give the noise factor of a choice, which is its scale where the noise is free."""
+        is_free = self._state.likelihood.noise.is_free
+        return choice.adjustment.scale if is_free else self._state.noise
+
+    def _start_from_plain_network(self) -> None:
+        """Smooth the labels by the best scale for no variance, and bound the scale around that."""
+        is_noise_free = self._state.likelihood.noise.is_free
+        count = sum(len(part.f) for part in self._clean)
+        self._clean = [part.smoothed(1.0, _PSEUDO_EXAMPLES / (count + 2)) for part in self._clean]
+        self._log_scales = (-25.0, 25.0) if is_noise_free else (-7.0, 7.0)
+        plain = self._best_scale(0, self._clean_nll).adjustment.scale
+        self._clean = [part.smoothed(plain, _SMOOTHING) for part in self._clean]
+        lowest = math.log(plain) - _REACH
+        if is_noise_free:
+            # A few residuals can all be put down to a wide prior, which leaves no noise for inputs
+            # that the data pins down. The training residuals show that there is some.
+            trained = math.sqrt(self._state.totals.squares / self._state.totals.outputs)
+            lowest = math.log(min(plain, max(trained, 1e-3 * plain)))
+        self._log_scales = (lowest, math.log(plain) + _REACH)
 
     def _nll(self, data: Sequence[Positions], choice: Choice) -> float:
         noise = self.noise(choice)
-        total = sum(
-            each.likelihood.at_noise_factor(noise).link.calibrated_log_prob(
-                each.f,
-                each.spreads[:, :, choice.ridge] / self.state.scale_at(noise),
-                each.novelty,
-                choice.adjustment,
-                each.y,
-                self.link,
+        log_probs = []
+        for part in data:
+            link = part.likelihood.at_noise_factor(noise).link
+            spread = part.spreads[:, :, choice.ridge] / self._state.scale_at(noise)
+            novelty = torch.zeros_like(part.f[..., :1]) if part.novelty is None else part.novelty
+            log_probs.append(
+                link.calibrated_log_prob(
+                    part.f, spread, novelty, choice.adjustment, part.y, self._quadrature
+                )
             )
-            for each in data
-        )
-        nll = -float(total) / sum(len(each.f) for each in data)
+        nll = -float(sum(log_probs)) / sum(len(part.f) for part in data)
         return nll if math.isfinite(nll) else math.inf
 
     def _clean_nll(self, choice: Choice) -> float:
-        return self._nll(self.clean, choice)
+        return self._nll(self._clean, choice)
 
-    def _best_scale(
-        self, ridge: int, loss: Callable[[Choice], float], others: Adjustment | None = None
-    ) -> tuple[float, Choice]:
-        def choice(log_scale: float) -> Choice:
-            return Choice(ridge, replace(others or Adjustment(1.0), scale=math.exp(log_scale)))
+    def _best_scale(self, ridge: int, loss: _Loss, start: Adjustment | None = None) -> Choice:
+        from scipy.optimize import minimize_scalar  # slow to import
 
-        best = self.log_scales[0]
-        if best < self.log_scales[1]:
-            best = minimize_scalar(
-                lambda x: _compress_loss(loss(choice(x))),
-                bounds=self.log_scales,
-                method="bounded",
-                options={"xatol": 1e-4},
-            ).x
-        return loss(choice(best)), choice(best)
+        def at(log_scale: float) -> Choice:
+            return Choice(ridge, replace(start or Adjustment(1.0), scale=math.exp(log_scale)))
 
-    def _earliest_onset(self, start: Choice, most: float) -> Choice:
-        if self.allowance.lowest_onset is None:
+        low, high = self._log_scales
+        if low >= high:
+            return at(low)
+        result = minimize_scalar(
+            lambda log_scale: _compress_loss(loss(at(log_scale))),
+            bounds=(low, high),
+            method="bounded",
+            options={"xatol": 1e-4},
+        )
+        return at(result.x)
+
+    def _earliest_onset(self, start: Choice, most_nll: float) -> Choice:
+        if self._allowance.lowest_onset is None:
             return start
 
-        def choice(onset: float) -> Choice:
+        def at(onset: float) -> Choice:
             return Choice(start.ridge, replace(start.adjustment, onset=onset, strength=1.0))
 
-        low, high = self.allowance.lowest_onset, _HIGHEST_ONSET
+        low = self._allowance.lowest_onset
+        high = _HIGHEST_ONSET
         for _ in range(16):
             middle = (low + high) / 2
-            low, high = (middle, high) if self._clean_nll(choice(middle)) > most else (low, middle)
-        return choice(high)
+            if self._clean_nll(at(middle)) > most_nll:
+                low = middle
+            else:
+                high = middle
+        return at(high)
 
-    def _refined(self, start: Choice, loss: Callable[[Choice], float]) -> Choice:
-        def choice(point: np.ndarray) -> Choice:
+    def _refined(self, start: Choice, loss: _Loss) -> Choice:
+        """Tune all the adjustment's numbers together, at one ridge."""
+        from scipy.optimize import minimize  # slow to import
+
+        def at(point: np.ndarray) -> Choice:
             log_scale, onset, log_strength = point.tolist()
-            return Choice(
-                start.ridge, Adjustment(math.exp(log_scale), onset, math.exp(log_strength))
-            )
+            adjustment = Adjustment(math.exp(log_scale), onset, math.exp(log_strength))
+            return Choice(start.ridge, adjustment)
 
-        def height(point: np.ndarray) -> float:
-            return _compress_loss(loss(choice(point)))
-
+        bounds = [self._log_scales, (-2.0, _HIGHEST_ONSET), (-6.0, 3.0)]
         first = np.array([math.log(start.adjustment.scale), start.adjustment.onset, 0.0])
-        bounds = [self.log_scales, (-2.0, _HIGHEST_ONSET), (-6.0, 3.0)]
         first = first.clip(*np.array(bounds).T)
         simplex = np.vstack([first, first + np.diag([0.2, -1.0, 1.0])])
-        options = {"initial_simplex": simplex, "xatol": 1e-2, "fatol": 1e-5}
-        how: Any = {"method": "Nelder-Mead", "bounds": bounds, "options": options}
-        return choice(minimize(height, first, **how).x)
+        result = minimize(  # type: ignore[call-overload]  # the stubs lack initial_simplex
+            lambda point: _compress_loss(loss(at(point))),
+            first,
+            method="Nelder-Mead",
+            bounds=bounds,
+            options={"initial_simplex": simplex, "xatol": 1e-2, "fatol": 1e-5},
+        )
+        return at(result.x)
 
 
 def _compress_loss(nll: float) -> float:
-    """In the same order, without walls so steep that a parabola through them misleads."""
+    """asinh is monotone, and keeps the steps of Brent's parabolas stable."""
     return math.asinh(min(nll, 1e300))

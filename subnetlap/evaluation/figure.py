@@ -1,82 +1,84 @@
-"""A report's figure, and the curves that it keeps for it."""
+"""A report's figure, and the drawing that it shares with `sl.plot`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from .kinds import Curve, Kind
+from .statistics import Curve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_STYLES = {"laplace": ("C0", "-", 3), "temperature": ("C1", "--", 4), "plain": ("0.45", ":", 5)}
+LineStyle = dict[str, Any]  # matplotlib's options for a line
+
+_STYLES: dict[str, LineStyle] = {
+    "laplace": {"color": "C0", "linestyle": "-", "zorder": 3},
+    "temperature": {"color": "C1", "linestyle": "--", "zorder": 4},
+    "plain": {"color": "0.45", "linestyle": ":", "zorder": 5},
+}
 
 
-@dataclass(frozen=True, eq=False)
-class Curves:
-    reliability: Mapping[str, Curve]  # by method
-    risk: Mapping[str, Curve]
+class Curves(NamedTuple):
+    """What a report keeps for its figure. A user's own likelihood has only the novelty."""
+
     novelty: Mapping[str, Tensor]  # (examples,), by data set
+    reliability: Mapping[str, Curve] = {}  # by method
+    risk: Mapping[str, tuple[np.ndarray, np.ndarray]] = {}
+    axis_labels: tuple[str, ...] = ()  # of the reliability's two values, and of the loss
 
 
-def risk_curve(doubt: Tensor, loss: Tensor) -> Curve:
-    """The mean loss of the least doubtful share of the positions. Ties share their losses."""
-    _, index, counts = doubt.unique(return_inverse=True, return_counts=True)
-    shares = np.linspace(0.05, 1, 96)
-    taken, lost = (np.cumsum([0, *each.tolist()]) for each in (counts, index.bincount(loss)))
-    risks = np.interp(shares * len(loss), taken, lost) / (shares * len(loss))
-    return torch.from_numpy(shares), torch.from_numpy(risks)
-
-
-def draw(curves: Curves, names: Mapping[str, str], kind: Kind | None) -> "Figure":
+def require_matplotlib(user: str) -> None:
+    """Raise an ImportError that names the `user` and the cure, if matplotlib is missing."""
     try:
-        from matplotlib import pyplot
+        import_module("matplotlib")
     except ImportError as error:
-        raise ImportError("A report's plot needs matplotlib: pip install matplotlib") from error
-    panels = 3 if kind else 1
+        raise ImportError(f"{user} needs matplotlib: pip install matplotlib") from error
+
+
+def draw_reliability(ax: "Axes", curve: Curve, style: LineStyle) -> None:
+    """Add a reliability curve, with markers as large as their weights, and the diagonal once."""
+    if not any(line.get_gid() == "calibrated" for line in ax.lines):
+        ax.plot([0, 1], [0, 1], "--", color="0.6", linewidth=1, gid="calibrated")
+    x, y, weights = (values.numpy() for values in curve)
+    (line,) = ax.plot(x, y, **style)
+    ax.scatter(x, y, 8 + 300 * weights, color=line.get_color(), alpha=0.7, zorder=3)
+    ax.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))
+
+
+def draw(curves: Curves, names: Mapping[str, str]) -> "Figure":
+    """Draw a report's panels side by side. `names` are those of the methods in the legends."""
+    require_matplotlib("A report's plot")
+    from matplotlib import pyplot
+
+    panels = 3 if curves.reliability else 1
     figure = pyplot.figure(figsize=(4 * panels, 3.6), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
-    if kind:
-        claimed, found, loss = kind.axis_labels
-        axes[0].plot([0, 1], [0, 1], color="0.8", linewidth=1)
-        _lines(axes[0], curves.reliability, names, marker="o")
-        axes[0].set(title="Reliability", xlabel=claimed, ylabel=found)
-        _lines(axes[1], curves.risk, names, marker="")
+    if curves.reliability:
+        for method, curve in curves.reliability.items():
+            style = _STYLES[method] | {"label": names[method]}
+            draw_reliability(axes[0], curve, style)
+            axes[1].plot(*curves.risk[method], **style)
+        claimed, happened, loss = curves.axis_labels
+        axes[0].set(title="Reliability", xlabel=claimed, ylabel=happened)
         axes[1].set(title="Risk against coverage", xlabel="share kept, surest first", ylabel=loss)
         axes[1].set_ylim(0, 1.05 * axes[1].get_ylim()[1])
-    _histograms(axes[-1], curves.novelty)
+    _draw_histograms(axes[-1], curves.novelty)
+    for ax in axes:
+        ax.legend()
     return figure
 
 
-def _lines(ax: "Axes", curves: Mapping[str, Curve], names: Mapping[str, str], marker: str) -> None:
-    for method, (x, y) in curves.items():
-        colour, dashes, layer = _STYLES[method]
-        ax.plot(
-            x.numpy(),
-            y.numpy(),
-            color=colour,
-            linestyle=dashes,
-            zorder=layer,
-            marker=marker,
-            markersize=3,
-            label=names[method],
-        )
-    ax.legend()
-
-
-def _histograms(ax: "Axes", novelty: Mapping[str, Tensor]) -> None:
+def _draw_histograms(ax: "Axes", novelty: Mapping[str, Tensor]) -> None:
     # The outer bins take the few extremes, which would squeeze all the others into one.
-    ends = np.array([np.quantile(each.numpy(), [0.005, 0.995]) for each in novelty.values()])
-    low, high = ends.min(), ends.max()
-    bins = np.histogram_bin_edges([low, high], 40).tolist()
+    ends = np.array([np.quantile(values.numpy(), [0.005, 0.995]) for values in novelty.values()])
+    bins = np.histogram_bin_edges(ends, 40).tolist()
     for (name, values), colour in zip(novelty.items(), ("C0", "C3"), strict=False):
-        shares, clipped = np.full(len(values), 1 / len(values)), values.numpy().clip(low, high)
+        shares = np.full(len(values), 1 / len(values))
+        clipped = values.numpy().clip(ends.min(), ends.max())
         ax.hist(clipped, bins, weights=shares, color=colour, alpha=0.6, label=name)
     ax.set(title="Novelty", xlabel="Laplace's novelty", ylabel="share of examples")
     ax.margins(y=0.25)  # room for the legend
-    ax.legend()

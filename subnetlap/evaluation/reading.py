@@ -1,152 +1,170 @@
-"""One pass over data, which keeps a bounded sample of its positions, scored as far as can be."""
+"""One pass over data, which keeps bounded samples of its positions, scored as far as can be."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..data.batches import Batch, first_bad_row
 from ..errors import SubnetlapError
-from ..jacobians.differentiator import Session
-from ..jacobians.directions import Directions
-from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.base import Fields
-from ..likelihoods.links.quadrature import Quadrature
-from ..model.layout import OutputLayout
-from ..posterior.curvature import labelled_chunks
-from ..posterior.state import FitState
-from ..prediction.calibration import Calibration
-from ..prediction.collect import Collector
-from ..prediction.exact import ExactPredictor, covariance_request
-from ..prediction.predictor import Wanted
-from ..support.devices import CPU, float64_device, to_float64
-from ..support.reservoir import Reservoir
-from .kinds import ABSENT_CLASS, LEVEL, Columns, Kind, kind_of
+from ..model.positions import real_positions
+from ..posterior.linearisation import Linearisation, linearise
+from ..prediction.predictor import Predictor, Wanted
+from ..prediction.rival import row_sample
+from ..support import budget
+from ..support.devices import CPU
+from ..support.pieces import slices
+from ..support.reservoir import TableSample
+from .scorers import Columns, Scorer
 
-MOST_POSITIONS = 2**18
-_SHARE_OF_MEMORY = 16  # for each sample
+FOR_SCORING = Wanted(for_scoring=True)
+
 _BYTES_PER_OUTPUT = 256  # of a group's fields and scores, in float64
+_DENSITY_COPIES = 300  # of a covariance, for the points that a density is averaged over
 
 
-@dataclass(eq=False)
 class Reader:
-    """Reads labelled or unlabelled groups. Each row of its samples names its example, as `owner`.
+    """Reads labelled or unlabelled groups into two samples, whose rows name their "example".
 
-    `inputs` has each method's `alarm` at every position, as unlabelled data has no others to
-    compare with, and `labelled` their scores at those with a target, as `method.name`. Until the
-    rival's `scale` is known, they keep the `plain` outputs and the `targets` in place of its own.
+    `inputs` has how unfamiliar each method finds every real position, as "method.alarm", and
+    `labelled` the scores of those with a target, as "method.score". Until the rival's `scale` is
+    known, they keep its "rows" and "targets" in place of its scores.
     """
 
-    state: FitState
-    calibration: Calibration | None
-    session: Session
-    scale: float | None
-    kind: Kind | None = None
-    examples: int = 0
-    inputs: Reservoir = field(init=False)
-    labelled: Reservoir = field(init=False)
-    # In float32, the link would round a likely yes to certainty.
-    link: Quadrature = field(default_factory=lambda: Quadrature(torch.float64))
-
-    def __post_init__(self) -> None:
-        most_bytes = self.session.owner.memory_limit / _SHARE_OF_MEMORY
-        self.inputs, self.labelled = (
-            Reservoir(MOST_POSITIONS, most_bytes, ABSENT_CLASS) for _ in range(2)
-        )
+    def __init__(self, predictor: Predictor, scorer: Scorer | None, scale: float | None) -> None:
+        self.predictor = predictor
+        self.scorer = scorer  # None for a user's own likelihood
+        self.scale = scale
+        self.examples = 0
+        self.inputs = row_sample(budget.SAMPLE.of(predictor.session.memory_limit))
+        self.labelled = row_sample(budget.SAMPLE.of(predictor.session.memory_limit))
 
     def read(self, groups: Iterable[Batch]) -> "Reader":
-        for group in self._affordable(groups):
-            shape = self.session.output_shape(group)
-            spec, layout = self.state.spec.for_outputs(shape, group.targets)
-            self._read(group, spec.likelihood, layout)
-            self.examples += len(group)
+        """Go through the groups once, and return this reader."""
+        groups = self._affordable(groups)
+        if self.scorer is None:
+            for batch in groups:
+                self._add_densities(batch)
+            return self
+        for group, fields in self.predictor.predict(groups, FOR_SCORING):
+            self._add(self.scorer, group, fields)
+            del fields  # a vocabulary's are large
         return self
 
     def _affordable(self, groups: Iterable[Batch]) -> Iterator[Batch]:
+        session = self.predictor.session
         for group in groups:
-            size = _BYTES_PER_OUTPUT * math.prod(self.session.output_shape(group))
-            step = max(2, self.session.owner.memory_limit // size)
+            example_bytes = _BYTES_PER_OUTPUT * math.prod(session.output_shape(group))
+            step = max(2, session.memory_limit // example_bytes)
             yield from (group[start : start + step] for start in range(0, len(group), step))
 
-    def _read(self, group: Batch, likelihood: FoldedLikelihood, layout: OutputLayout) -> None:
-        y = None if group.targets is None else likelihood.labels.fold(group, layout)
-        fields = self._predict(group, layout)
-        own = likelihood.link.without_variance(layout.fold(to_float64(fields["mean"])), layout)
-        kind = self.kind = kind_of(own)
-        novelty = fields["novelty"].to(CPU).reshape(len(group), -1, 1)
-        if kind is None:
-            self._keep(self.inputs, {"laplace.alarm": novelty[..., 0]})
-            if y is not None:
-                self._keep(self.labelled, self._densities(group, y, likelihood, layout))
-            return
-        plain = kind.plain(own, layout)
-        rivals = {"plain": plain}
-        if self.scale is not None:
-            rivals["temperature"] = kind.scaled(plain, self.scale)
-        undecided = {"plain": plain} if self.scale is None else {}
-        novelty = novelty.expand(-1, -1, plain.shape[1] // novelty.shape[1]).flatten(1)
-        alarms = {f"{method}.alarm": kind.entropy(each) for method, each in rivals.items()}
-        real = self._real_positions(group, novelty) if len(layout.shape) > 1 else None
-        self._keep(self.inputs, {"laplace.alarm": novelty, **alarms, **undecided}, real)
-        if y is None:
-            return
-        targets, counted = kind.targets(likelihood.labels.observed(y).to(CPU), plain)
-        columns = {**undecided, "targets": targets} if undecided else {}
-        for method, predicted in {"laplace": kind.predicted(fields, layout), **rivals}.items():
-            scores = kind.score(predicted.flatten(0, 1), targets.flatten(0, 1))
-            columns |= {f"{method}.{name}": v.view_as(counted) for name, v in scores.items()}
-        guarantees = self.calibration.guarantees if self.calibration else None
-        if guarantees and guarantees.reaches(LEVEL):
-            scores = kind.guaranteed(guarantees, fields, targets, layout)
-            columns |= {f"conformal.{name}": values for name, values in scores.items()}
-        self._keep(self.labelled, columns, counted)
+    def _add(self, scorer: Scorer, group: Linearisation, fields: Fields) -> None:
+        layout = group.layout
+        novelty = _checked_novelty(group.batch, fields)
+        rows = scorer.rival.rows(group.likelihood.link, layout.fold(fields["mean"]), layout)
+        novelty = novelty.repeat_interleave(rows.shape[1] // novelty.shape[1], dim=1)
+        real = _real_rows(group, rows.shape[1])
+        self._keep(self.inputs, real, partial(self._alarms, scorer), rows, novelty)
+        if group.targets is not None:
+            targets, counted = scorer.rival.targets(group.likelihood.labels.observed(group.y), rows)
+            predicted = scorer.predicted(fields, layout)
+            score = partial(self._scores, scorer)
+            self._keep(self.labelled, counted, score, rows, predicted, targets)
+        self.examples += len(group.batch)
 
-    def _predict(self, group: Batch, layout: OutputLayout) -> Fields:
-        predictor = ExactPredictor(self.session, self.state, self.calibration)
-        collector = Collector(torch.float64, float64_device(self.session.sandbox.device))
-        for _, some in predictor.predict([replace(group, targets=None)], Wanted(for_scoring=True)):
-            collector.add(some)
-        fields = collector.joined()
-        for good in fields["mean"].isfinite(), ~fields["novelty"].isnan():
-            if (row := first_bad_row(good)) is not None:
-                name = "unfamiliar" if group.targets is None else "the data"
-                raise SubnetlapError(
-                    f"The prediction for {group.where(row)} of {name} (counting from 0) holds NaN "
-                    "or infinity; drop that example, or mend the model."
-                )
-        return fields
+    def _alarms(self, scorer: Scorer, rows: Tensor, novelty: Tensor) -> Columns:
+        rows = scorer.without_targets(rows)
+        columns = {"laplace.alarm": novelty, "plain.alarm": scorer.entropy(rows)}
+        if self.scale is None:
+            return columns | {"rows": rows}
+        scaled = scorer.rival.scaled(rows, self.scale)
+        return columns | {"temperature.alarm": scorer.entropy(scaled)}
 
-    def _densities(
-        self, group: Batch, y: Tensor, likelihood: FoldedLikelihood, layout: OutputLayout
-    ) -> Columns:
-        """Each example's NLL, from a covariance between all its outputs, which `predict` lacks."""
-        session, operator, pieces = self.session, self.state.covariance, []
-        cure = 'Use predict with link="sampled", and score its result.'
-        request = covariance_request(operator, layout, layout.width, session, 300, cure)
-        for chunk, f, own in labelled_chunks(
-            session, group, y, layout, request, lambda f, *_: Directions.identity(f, layout)
-        ):
-            blocks = [operator.diagonal_blocks(rows, layout.width) for rows in chunk.pieces()]
-            covariance = torch.cat([each.unflatten(0, (len(f), -1)) for each in blocks], dim=1)
-            averaged = likelihood.link.log_predictive(f, covariance, own, self.link)
-            pieces.append(torch.stack([averaged, likelihood.log_prob(f, own)], dim=1).detach())
-        nll = -torch.cat(pieces).to(CPU)
-        return {"laplace.nll": nll[:, :1], "plain.nll": nll[:, 1:]}
+    def _scores(self, scorer: Scorer, rows: Tensor, predicted: Tensor, targets: Tensor) -> Columns:
+        scores = {"laplace": scorer.score_predicted(predicted, targets)}
+        if scorer.guarantees:
+            scores["conformal"] = scorer.score_guarantee(predicted, targets)
+        rows, targets = scorer.prepared(rows, targets)
+        scores["plain"] = scorer.score(rows, targets)
+        columns = {}
+        if self.scale is None:
+            columns = {"rows": scorer.compact(rows), "targets": targets}
+        else:
+            scores["temperature"] = scorer.score(scorer.rival.scaled(rows, self.scale), targets)
+        for method, table in scores.items():
+            columns |= {f"{method}.{name}": values for name, values in table.items()}
+        return columns
 
-    def _keep(self, sample: Reservoir, columns: Columns, counted: Tensor | None = None) -> None:
-        """Of columns shaped (batch, rows, ...)."""
-        if counted is None:
-            counted = torch.ones(
-                next(iter(columns.values())).shape[:2], dtype=torch.bool, device=CPU
+    def _keep(
+        self, sample: TableSample, kept: Tensor, score: Callable[..., Columns], *tensors: Tensor
+    ) -> None:
+        """Score the `kept` rows of tensors (examples, rows, ...) into a sample, a few at a time."""
+        examples, places = kept.nonzero().unbind(dim=1)
+        # Filled in place. Small results that outlived each step would split the freed blocks of
+        # a vocabulary's size, and the process would grow by 2 MB for each token.
+        columns = {"example": self.examples + examples}
+        for block in slices(len(places), tensors[0].shape[2], tensors[0].device):
+            index = torch.stack([examples[block], places[block]])
+            scores = score(*(tensor[index.to(tensor.device).unbind()] for tensor in tensors))
+            for name, values in scores.items():
+                if name not in columns:
+                    columns[name] = values.new_empty(len(places), *values.shape[1:])
+                columns[name][block] = values
+            del scores, values
+        if len(places):
+            sample.add(columns)
+
+    def _add_densities(self, batch: Batch) -> None:
+        """A user's own likelihood has a novelty, each example's NLL, and nothing else."""
+        predictions = self.predictor.predict([batch], FOR_SCORING)
+        novelty = torch.cat([_checked_novelty(part.batch, fields) for part, fields in predictions])
+        numbers = self.examples + torch.arange(len(batch), device=CPU)
+        owners = numbers.repeat_interleave(novelty.shape[1])
+        self.inputs.add({"example": owners, "laplace.alarm": novelty.flatten()})
+        self.examples += len(batch)
+        if batch.targets is not None:
+            averaged, plain = _log_densities(self.predictor, batch)
+            self.labelled.add({"example": numbers, "laplace.nll": -averaged, "plain.nll": -plain})
+
+
+def _checked_novelty(batch: Batch, fields: Fields) -> Tensor:
+    """(examples, n) in float64 on the CPU, of a prediction that is finite."""
+    for good in fields["mean"].isfinite(), ~fields["novelty"].isnan():
+        row = first_bad_row(good)
+        if row is not None:
+            name = "unfamiliar" if batch.targets is None else "the data"
+            raise SubnetlapError(
+                f"The prediction for {batch.where(row)} of {name} (counting from 0) holds NaN "
+                "or infinity; drop that example, or mend the model."
             )
-        owners = counted.nonzero()[:, 0] + self.examples
-        sample.add({"owner": owners, **{name: v[counted] for name, v in columns.items()}})
+    return fields["novelty"].to(CPU).double().reshape(len(batch), -1)
 
-    def _real_positions(self, group: Batch, values: Tensor) -> Tensor | None:
-        """By Hugging Face's `attention_mask`, if it lines up with `values` (batch, rows)."""
-        mask = self.session.owner.call.tensor_named(group, "attention_mask")
-        if mask is None or mask.shape != values.shape or mask.shape[1] == 1:
-            return None
-        return mask.to(CPU) != 0
+
+def _real_rows(group: Linearisation, count: int) -> Tensor:
+    """(examples, count) booleans for the rival's rows, false at padding."""
+    real = real_positions(group.batch, group.layout)
+    if real is None:
+        return torch.ones(len(group.batch), count, dtype=torch.bool, device=CPU)
+    return real.flatten(1).repeat_interleave(count // group.layout.positions, dim=1)
+
+
+def _log_densities(predictor: Predictor, batch: Batch) -> Tensor:
+    """(2, examples): with the outputs averaged out, and of the plain network.
+
+    The first takes a covariance between all of an example's outputs, which `predict` lacks.
+    """
+    covariance = predictor.state.covariance
+    group = linearise(predictor.session, predictor.state.spec, batch)
+    cure = 'Use predict with link="sampled", and score its result.'
+    request = group.covariance_request(covariance.row_bytes, cure=cure, copies=_DENSITY_COPIES)
+    quadrature = FOR_SCORING.quadrature(predictor.session.dtype)
+    pieces = []
+    for chunk in group.chunks(request, group.each_output):
+        blocks = chunk.blocks(lambda rows: covariance.diagonal_blocks(rows, group.layout.width))
+        averaged = group.likelihood.link.log_predictive(chunk.f, blocks, chunk.y, quadrature)
+        pieces.append(torch.stack([averaged, group.likelihood.log_prob(chunk.f, chunk.y)]).detach())
+        del chunk
+    return torch.cat(pieces, dim=1).to(CPU)

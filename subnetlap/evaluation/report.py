@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .figure import Curves, draw
-from .kinds import LEVEL, Kind
+from .scorers import LEVEL
 from .statistics import Estimate, Statistic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+ByMethod = dict[str, dict[str, Statistic]]  # and then by metric
+_Estimates = dict[str, dict[str, Estimate]]
 
 _LABELS = {
     "nll": "NLL ↓",
@@ -45,15 +48,15 @@ class Report:
     temperature: float | None
     examples: int
     _notes: Sequence[str]
-    _kind: Kind | None
+    _names: Mapping[str, str]  # of the methods, as they are printed
     _curves: Curves
 
     def plot(self) -> "Figure":
         """Reliability, risk against coverage, and novelty, side by side. Needs matplotlib."""
-        return draw(self._curves, self._names(), self._kind)
+        return draw(self._curves, self._names)
 
     def __repr__(self) -> str:
-        names = self._names()
+        names = self._names
         rival = list(names)[1]
         rows = [["", *names.values(), "difference"]]
         for metric, estimates in self.scores.items():
@@ -68,31 +71,30 @@ class Report:
             f"{self.examples:,} examples, ± one standard error. "
             f"The difference is Laplace minus {names[rival]}."
         )
-        return "\n".join([title, *lines, self._verdict(names), *self._notes])
+        return "\n".join([title, *lines, self._verdict(), *self._notes])
 
-    def _names(self) -> dict[str, str]:
-        rival = {"temperature": self._kind.rival} if self._kind else {}
-        return {"laplace": "Laplace", **rival, "plain": "plain network"}
-
-    def _verdict(self, names: Mapping[str, str]) -> str:
+    def _verdict(self) -> str:
         clauses = []
         for rival, (gap, error) in self.differences["nll"].items():
-            word = "better than" if gap < 0 else "worse than"
-            clauses.append(f"{word if abs(gap) > 2 * error else 'level with'} {names[rival]}")
+            relation = "level with"
+            if abs(gap) > 2 * error:
+                relation = "better than" if gap < 0 else "worse than"
+            clauses.append(f"{relation} {self._names[rival]}")
         return f"NLL, at two standard errors: {', '.join(clauses)}."
 
 
-def compared(
-    table: Mapping[str, Mapping[str, Statistic]],
-) -> tuple[dict[str, dict[str, Estimate]], dict[str, dict[str, Estimate]]]:
-    """Statistics by method and metric -> a report's `scores` and `differences`."""
-    scores, differences = {}, {}
-    for metric in filter(table["laplace"].__contains__, _LABELS):
-        row = {method: own[metric] for method, own in table.items() if metric in own}
-        scores[metric] = {method: each.estimate() for method, each in row.items()}
+def scores_and_differences(table: ByMethod) -> tuple[_Estimates, _Estimates]:
+    """Turn each method's statistics into a report's `scores` and `differences`."""
+    scores = {}
+    differences = {}
+    for metric in _LABELS:
+        row = {method: table[method][metric] for method in table if metric in table[method]}
+        if "laplace" not in row:
+            continue
+        scores[metric] = {method: value.estimate() for method, value in row.items()}
         ours = row.pop("laplace")
         if row:
-            differences[metric] = {rival: (ours - each).estimate() for rival, each in row.items()}
+            differences[metric] = {rival: (ours - value).estimate() for rival, value in row.items()}
     return scores, differences
 
 
@@ -102,5 +104,9 @@ def _cell(estimate: Estimate | None) -> str:
     if math.isnan(estimate.value):
         return "undefined"
     size = max(abs(estimate.value), estimate.standard_error)
-    form = ".3f" if size == 0 or 5e-4 <= size < 1e3 else ",.0f" if 1e3 <= size < 1e7 else ".1e"
+    form = ".1e"
+    if size == 0 or 5e-4 <= size < 1e3:
+        form = ".3f"
+    elif 1e3 <= size < 1e7:
+        form = ",.0f"
     return f"{estimate.value:{form}} ± {estimate.standard_error:{form}}"

@@ -1,6 +1,10 @@
-"""Evaluation's steps in order: read, fit the rival, score each method, compare them."""
+"""Evaluation's steps in order: read, fit the rival, score each method, compare them.
+
+The methods are "laplace", "temperature" (the rival of prediction/rival.py) and "plain".
+"""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -8,140 +12,147 @@ from torch import Tensor
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
-from ..likelihoods.base import FoldedLikelihood
-from ..model.layout import OutputLayout
+from ..posterior.linearisation import linearise
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
+from ..prediction.choice import choose_predictor
+from ..prediction.rival import choose_rival
 from ..support.devices import CPU
+from ..support.pieces import slices
 from ..support.randomness import generator
-from ..support.reservoir import Reservoir
 from . import statistics
-from .figure import Curves, risk_curve
-from .kinds import ABSENT_CLASS, LEVEL, Columns, Kind, blocks, kind_of
-from .reading import MOST_POSITIONS, Reader
-from .report import Report, compared
-from .statistics import Statistic
+from .figure import Curves
+from .reading import FOR_SCORING, Reader
+from .report import ByMethod, Report, scores_and_differences
+from .scorers import LEVEL, Columns, Scorer, choose_scorer
 
 _FOLDS = 5
 _METHODS = ("laplace", "temperature", "plain")
 _MEANS = ("nll", "coverage", "size")
-_Table = dict[str, dict[str, Statistic]]  # by method, then by metric
 
 
 def evaluate(
+    session: Session,
     state: FitState,
     calibration: Calibration | None,
-    session: Session,
     groups: Iterable[Batch],
-    unfamiliar: Iterable[Batch] | None,
-    new_reader: type[Reader] = Reader,
+    *,
+    unfamiliar: Iterable[Batch] | None = None,
 ) -> Report:
+    """Score the posterior beside its rivals on labelled `groups`, each of which is read once."""
+    predictor, groups = choose_predictor(session, state, calibration, groups, FOR_SCORING)
+    first = linearise(session, state.spec, next(groups))
+    rival = choose_rival(first.likelihood.link, first.layout, ranked=not predictor.sweeps_ridges)
+    guarantees = calibration.guarantees if calibration else None
+    scorer = choose_scorer(rival, guarantees) if rival else None
+
     scale = calibration.rival_scale if calibration else None
-    reader = new_reader(state, calibration, session, scale).read(groups)
-    kind, sample = reader.kind, reader.labelled.sample()
-    owners = sample.get("owner", torch.empty(0, device=CPU))
-    if (examples := len(owners.unique())) < 2:
+    reader = Reader(predictor, scorer, scale).read(chain([first.batch], groups))
+    sample = reader.labelled.sample()
+    labelled = len(sample["example"].unique()) if sample else 0
+    if labelled < 2:
         raise SubnetlapError(
-            f"evaluate needs at least 2 examples with a target, but has {examples}; pass more."
+            f"evaluate needs at least 2 examples with a target, but has {labelled}; pass more."
         )
-    scores = {method: own for method in _METHODS if (own := _under(method, sample))}
-    if kind and scale is None:
-        scale = kind.best_scale(sample["plain"], sample["targets"])
-        # The order of the doubts stays that of one scale, which the folds would only blur.
-        doubt = _scored(kind, sample, scale)["doubt"]
-        scores["temperature"] = _scored(kind, sample, _cross_fitted(kind, sample)) | {
-            "doubt": doubt
-        }
-    scores = {method: scores[method] for method in _METHODS if method in scores}
-    table = {method: _summary(kind, own, owners) for method, own in scores.items()}
-    for name, values in _under("conformal", sample).items():
-        known = ~values.isnan()
-        table["laplace"][f"conformal_{name}"] = statistics.mean(values[known], owners[known])
-    alarms = {"data": _alarms(reader, scale)}
+
+    scores = {method: _columns_of(method, sample) for method in _METHODS}
+    if scorer and scale is None:
+        scale = scorer.rival.best_scale(sample["rows"], sample["targets"])
+        scores["temperature"] = _cross_fitted_scores(scorer, sample, scale)
+    scores = {method: columns for method, columns in scores.items() if columns}
+    table = _summarise(scorer, scores, sample)
+
+    alarms = _alarms(reader, scale)
+    novelty = {"data": alarms["laplace"]}
     if unfamiliar is not None:
-        others = new_reader(state, calibration, session, scale).read(unfamiliar)
-        alarms["unfamiliar"] = _alarms(others, scale)
-        _add_detection(table, alarms["data"], alarms["unfamiliar"])
-    curves = Curves(
-        {method: kind.reliability(own) for method, own in scores.items()} if kind else {},
-        {method: risk_curve(s["doubt"], s["loss"]) for method, s in scores.items()} if kind else {},
-        {name: each["laplace"] for name, each in alarms.items()},
+        strange = _alarms(Reader(predictor, scorer, scale).read(unfamiliar), scale)
+        novelty["unfamiliar"] = strange["laplace"]
+        for method, usual in alarms.items():
+            table[method]["unfamiliar_auroc"] = statistics.detection_auroc(usual, strange[method])
+
+    temperature = rival.temperature(scale) if rival and scale else None
+    notes = list(_notes(reader, len(sample["example"]), temperature, table))
+    rival_name = {"temperature": rival.name} if rival else {}
+    names = {"laplace": "Laplace", **rival_name, "plain": "plain network"}
+    curves = _curves(scorer, scores, novelty)
+    return Report(
+        *scores_and_differences(table), temperature, reader.examples, notes, names, curves
     )
-    temperature = kind.temperature(scale) if kind and scale else None
-    notes = list(_notes(reader, len(owners), temperature, table))
-    return Report(*compared(table), temperature, reader.examples, notes, kind, curves)
 
 
-def rival_scale(
-    likelihood: FoldedLikelihood,
-    labelled: Iterable[tuple[OutputLayout, Tensor, Tensor]],
-    memory_limit: int,
-) -> float:
-    """The best scale for the plain network, from folded outputs and targets."""
-    kind, sample = None, Reservoir(MOST_POSITIONS, memory_limit / 8, ABSENT_CLASS)
-    for layout, f, y in labelled:
-        if (kind := kind_of(own := likelihood.link.without_variance(f, layout))) is None:
-            break
-        plain = kind.plain(own, layout)
-        targets, counted = kind.targets(likelihood.labels.observed(y).to(CPU), plain)
-        sample.add({"plain": plain[counted], "targets": targets[counted]})
-    return kind.best_scale(**sample.sample()) if kind else 1.0
+def _columns_of(method: str, sample: Columns) -> Columns:
+    prefix = f"{method}."
+    return {name.removeprefix(prefix): sample[name] for name in sample if name.startswith(prefix)}
 
 
-def _under(prefix: str, sample: Columns) -> Columns:
-    pairs = ((*name.partition("."), values) for name, values in sample.items())
-    return {name: values for first, _, name, values in pairs if first == prefix and name}
-
-
-def _cross_fitted(kind: Kind, sample: Columns) -> Tensor:
-    """For each position, a scale that its example had no part in."""
-    examples, index = sample["owner"].unique(return_inverse=True)
+def _cross_fitted_scores(scorer: Scorer, sample: Columns, overall_scale: float) -> Columns:
+    """Score the rival at each position with a scale that its example had no part in."""
+    rows = sample["rows"]
+    targets = sample["targets"]
+    examples, index = sample["example"].unique(return_inverse=True)
     folds = torch.from_numpy(generator(0).permutation(len(examples)) % _FOLDS)[index]
-    plain, targets = sample["plain"], sample["targets"]
-    scales = [kind.best_scale(plain[folds != k], targets[folds != k]) for k in folds.unique()]
-    return plain.new_tensor(scales)[folds]
-
-
-def _scored(kind: Kind, sample: Columns, scale: Tensor | float) -> Columns:
-    plains, scales = blocks(sample["plain"]), torch.ones_like(sample["plain"][:, 0]) * scale
-    targets, factors = (each.split(len(plains[0])) for each in (sample["targets"], scales[:, None]))
-    pieces = [
-        kind.score(kind.scaled(plain, factor), own)
-        for plain, factor, own in zip(plains, factors, targets, strict=True)
+    by_fold = [
+        scorer.rival.best_scale(rows[folds != k], targets[folds != k]) for k in folds.unique()
     ]
+    scales = rows.new_tensor(by_fold)[folds].unsqueeze(1)
+    pieces = []
+    for block in slices(len(rows), rows.shape[1], CPU):
+        scores = scorer.score(scorer.rival.scaled(rows[block], scales[block]), targets[block])
+        # The order of the doubts stays that of one scale, which the folds would only blur.
+        overall = scorer.score(scorer.rival.scaled(rows[block], overall_scale), targets[block])
+        pieces.append(scores | {"doubt": overall["doubt"]})
     return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
-def _summary(kind: Kind | None, scores: Columns, owners: Tensor) -> dict[str, Statistic]:
-    means = {name: statistics.mean(scores[name], owners) for name in _MEANS if name in scores}
-    return means | (kind.summarise(scores, owners) if kind else {})
+def _summarise(scorer: Scorer | None, scores: dict[str, Columns], sample: Columns) -> ByMethod:
+    examples = sample["example"]
+    table = {}
+    for method, columns in scores.items():
+        means = {
+            name: statistics.mean(columns[name], examples) for name in _MEANS if name in columns
+        }
+        table[method] = means | (scorer.summarise(columns, examples) if scorer else {})
+    for name, values in _columns_of("conformal", sample).items():
+        promised = ~values.isnan()
+        table["laplace"][f"conformal_{name}"] = statistics.mean(
+            values[promised], examples[promised]
+        )
+    return table
 
 
 def _alarms(reader: Reader, scale: float | None) -> Columns:
     """How unfamiliar each method finds each example, as a mean over its positions."""
-    kind, sample = reader.kind, reader.inputs.sample()
-    values = {method: own["alarm"] for method in _METHODS if (own := _under(method, sample))}
-    if kind and scale and "plain" in sample:
-        pieces = [kind.entropy(kind.scaled(each, scale)) for each in blocks(sample["plain"])]
-        values["temperature"] = torch.cat(pieces)
-    sums = {method: statistics.by_example(v, sample["owner"]) for method, v in values.items()}
-    # Rounded, so that examples of other lengths with the same value at each position still tie.
-    return {method: (total / count).float() for method, (total, count) in sums.items()}
+    sample = reader.inputs.sample()
+    if reader.scorer and scale and "rows" in sample:
+        rows = sample["rows"]
+        blocks = slices(len(rows), rows.shape[1], CPU)
+        scaled = (reader.scorer.rival.scaled(rows[block], scale) for block in blocks)
+        sample["temperature.alarm"] = torch.cat([reader.scorer.entropy(part) for part in scaled])
+    alarms = {}
+    for method in _METHODS:
+        if f"{method}.alarm" in sample:
+            sums, counts = statistics.by_example(sample[f"{method}.alarm"], sample["example"])
+            # Rounded, so that examples of other lengths with one value at every position still tie.
+            alarms[method] = (sums / counts).float()
+    return alarms
 
 
-def _add_detection(table: _Table, familiar: Columns, unfamiliar: Columns) -> None:
-    for method, usual in familiar.items():
-        scores = torch.cat([usual, unfamiliar[method]])
-        owners = torch.arange(len(scores), device=CPU)
-        table[method]["unfamiliar_auroc"] = statistics.auroc(scores, owners >= len(usual), owners)
+def _curves(
+    scorer: Scorer | None, scores: dict[str, Columns], novelty: dict[str, Tensor]
+) -> Curves:
+    if scorer is None:
+        return Curves(novelty)
+    reliability = {method: scorer.reliability(columns) for method, columns in scores.items()}
+    risk = {method: statistics.risk_curve(c["doubt"], c["loss"]) for method, c in scores.items()}
+    return Curves(novelty, reliability, risk, scorer.axis_labels)
 
 
-def _notes(reader: Reader, kept: int, temperature: float | None, table: _Table) -> Iterator[str]:
-    if reader.kind is None:
+def _notes(reader: Reader, kept: int, temperature: float | None, table: ByMethod) -> Iterator[str]:
+    if reader.scorer is None:
         yield "Your own likelihood has no temperature, and its NLL is that of whole examples."
     else:
-        rival = f"{reader.kind.rival.capitalize()} (a factor of {temperature:.3g}) was"
-        if reader.calibration is None:
+        rival = f"{reader.scorer.rival.name.capitalize()} (a factor of {temperature:.3g}) was"
+        if reader.predictor.calibration is None:
             yield f"{rival} cross-fitted on this data, as the posterior is not calibrated."
         else:
             yield f"{rival} fitted on the calibration data."
@@ -152,7 +163,7 @@ def _notes(reader: Reader, kept: int, temperature: float | None, table: _Table) 
                 yield f"There were too few calibration examples for a guarantee at {LEVEL:.0%}."
         if "unfamiliar_auroc" in table["laplace"]:
             yield "Laplace tells unfamiliar inputs by their novelty, and the others by entropy."
-    if reader.state.shift is not None:
+    if reader.predictor.state.shift is not None:
         yield "The mean was moved, and every method here starts from the moved outputs."
     if kept < reader.labelled.seen:
         yield f"To bound memory, {kept:,} of {reader.labelled.seen:,} targets were drawn at random."

@@ -6,11 +6,11 @@ from typing import Self
 
 from torch import Tensor
 
-from ..calibration.routing import calibrate, evaluate
+from ..calibration import calibrate
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.replay import ReplayedStream
-from ..evaluation import Report
+from ..evaluation import Report, evaluate
 from ..prediction.calibration import Calibration
 from ..prediction.generated import Generated, predict_generated
 from ..prediction.offsets import Offsets
@@ -74,14 +74,21 @@ class SingleOutput(Fitted):
             shifted_groups = None
             if shifted is not None:
                 shifted_groups = self.labelled(shifted, "Calibrate", Split.VALIDATION)
-            calibration = calibrate(self.state, session, groups, shifted_groups, tolerance, level)
+            calibration = calibrate(
+                session,
+                self.state,
+                groups,
+                shifted=shifted_groups,
+                tolerance=tolerance,
+                level=level,
+            )
         return replace(self, state=calibration.state, calibration=calibration)
 
     def evaluate(self, data: Source, unfamiliar: Source | None) -> Report:
         with self.session() as session:
             groups = self.labelled(data, "Evaluate", Split.TEST)
             strange = None if unfamiliar is None else self.inputs(unfamiliar, "Evaluate")
-            return evaluate(self.state, self.calibration, session, groups, strange)
+            return evaluate(session, self.state, self.calibration, groups, unfamiliar=strange)
 
     def labelled(self, data: Source, caption: str, split: Split) -> Iterator[Batch]:
         if isinstance(data, ReplayedStream):

@@ -11,7 +11,8 @@ from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.adjustment import Adjustment
 from ..likelihoods.links.base import Fields
 from ..model.layout import OutputLayout
-from ..novelty.scores import Novelty, NoveltyFeatures, as_field
+from ..novelty.combined import Novelty
+from ..novelty.features import NoveltyFeatures, as_field
 from ..posterior.state import FitState
 from ..support.saved import Saved
 from .closed_form.calibration import ForwardOnly
@@ -19,6 +20,8 @@ from .closed_form.calibration import ForwardOnly
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
+    """A calibrated link, the novelty that it reads, and the guarantees that hold for both."""
+
     state: FitState  # the one that it holds for
     adjustment: Adjustment
     ridges: tuple[float, float]  # of the weak and the reference prior, which novelty compares
@@ -27,9 +30,9 @@ class Calibration:
     rival_scale: float = 1.0  # the plain network's best on the same data, for `evaluate`
     forward_only: ForwardOnly | None = None  # for `to_module(backward=False)`
 
-    def novelty_of(self, signs: NoveltyFeatures, layout: OutputLayout) -> Tensor:
-        """`Prediction.novelty`."""
-        return as_field(self.novelty(signs), layout)
+    def novelty_of(self, features: NoveltyFeatures, layout: OutputLayout) -> Tensor:
+        """Give `Prediction.novelty` for examples with these features."""
+        return as_field(self.novelty(features), layout)
 
     def fields(
         self,
@@ -39,34 +42,43 @@ class Calibration:
         spread: Tensor,
         novelty: Tensor,
     ) -> Fields:
-        """What the calibrated link says about the targets."""
+        """Give what the calibrated link says about the targets of folded outputs f."""
         by_position = novelty.reshape(len(f), -1, 1).expand(-1, f.shape[1], -1)
         return likelihood.link.calibrated(f, spread, by_position, self.adjustment, layout)
 
     def describe(self) -> str:
-        by = self.adjustment
-        link = f": scale {by.scale:.3g}, wider from a novelty of {by.onset:.2f}"
-        return "calibrated" + (link if by.strength else "")
+        """Give the calibration's line in a posterior's description."""
+        link = self.adjustment
+        if not link.strength:
+            return "calibrated"
+        return f"calibrated: scale {link.scale:.3g}, wider from a novelty of {link.onset:.2f}"
 
     def saved(self) -> Saved:
+        """Give what a file keeps of a calibration that has its guarantees."""
         assert self.guarantees is not None
-        held = self.guarantees.saved()
         numbers = {"ridges": self.ridges, "rival_scale": self.rival_scale}
         header = {"calibration": asdict(self.adjustment) | numbers}
-        other = self.forward_only.saved() if self.forward_only else Saved({}, {})
-        tensors = {**self.novelty.saved(), **held.tensors, **other.tensors}
-        return Saved({**header, **held.header, **other.header}, tensors)
+        tensors: dict[str, Tensor] = {}
+        for part in self.novelty, self.guarantees, self.forward_only:
+            if part is not None:
+                saved = part.saved()
+                header |= saved.header
+                tensors |= saved.tensors
+        return Saved(header, tensors)
 
     @classmethod
     def restore(cls, saved: Saved, state: FitState) -> Self:
+        """Read what `saved` gave, for the fit `state`. A KeyError says that the file is damaged."""
         header = saved.header["calibration"]
         scale, onset, strength = (float(header[key]) for key in ("scale", "onset", "strength"))
         weak, reference = map(float, header["ridges"])
-        rival = float(header["rival_scale"])
-        finite = all(map(math.isfinite, (scale, onset, strength, weak, reference, rival)))
-        if not (finite and min(scale, weak, reference, rival) > 0 and strength >= 0):
+        rival_scale = float(header["rival_scale"])
+        positive = (scale, weak, reference, rival_scale)
+        is_finite = all(map(math.isfinite, (*positive, onset, strength)))
+        if not (is_finite and min(positive) > 0 and strength >= 0):
             raise KeyError("calibration")
-        adjustment = Adjustment(scale, onset, strength)
         novelty = Novelty.restore(saved, state.curvature.device)
-        held, other = Guarantees.restore(saved), ForwardOnly.restore(saved, state)
-        return cls(state, adjustment, (weak, reference), novelty, held, rival, other)
+        guarantees = Guarantees.restore(saved)
+        forward_only = ForwardOnly.restore(saved, state)
+        link = Adjustment(scale, onset, strength)
+        return cls(state, link, (weak, reference), novelty, guarantees, rival_scale, forward_only)

@@ -49,6 +49,7 @@ TUNING_RECORDS = Share(0.4)
 TUNING_GRAPH = Share(0.4)  # of the records whose gradient is being taken
 DRAWN_RECORDS = Share(1 / 5)
 CALIBRATION_SAMPLE = Share(1 / 4)
+RANKED_SAMPLE = Share(1 / 32)  # the positions that a vocabulary's link is tuned on
 RIVAL_SAMPLE = Share(1 / 8)  # the logits that temperature scaling is fitted on
 
 _PASS = (INPUT_GROUP, CHUNK, WEIGHT_COPIES)
@@ -67,6 +68,6 @@ HELD_TOGETHER: dict[str, tuple[Share, ...]] = {
     "tune on records": (REPLAY, SAMPLE, TUNING_RECORDS, TUNING_GRAPH),
     "tune from draws": (*_DRAWN_PASS, SAMPLE, DRAWN_RECORDS),
     "calibrate": (*_PASS, REPLAY, CALIBRATION_SAMPLE, CALIBRATION_SAMPLE),
-    "calibrate from draws": (*_DRAWN_PASS, SAMPLE, SAMPLE, RIVAL_SAMPLE),
+    "calibrate from draws": (*_DRAWN_PASS, SAMPLE, SAMPLE, RANKED_SAMPLE, RANKED_SAMPLE),
     "evaluate": (*_PASS, REPLAY, SAMPLE, SAMPLE, SAMPLE),
 }

@@ -3,13 +3,14 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
 from torch.nn import functional as F
 
 import subnetlap as sl
-from subnetlap.calibration import measuring, steps
+from subnetlap.calibration.sweep import Sweep
 from subnetlap.decisions.held_back import held_back
 from tests.helpers.problems.calibration import (
     NOISE,
@@ -148,18 +149,18 @@ def test_held_back_examples_tune_nothing():
 
 @pytest.mark.parametrize("kind", ["positions", "regression"])
 def test_one_pass_keeps_a_bounded_sample_whatever_the_batches(kind, monkeypatch):
-    problem, kept = Problem(kind), []
+    problem, kept, sample = Problem(kind), [], Sweep.sample
 
-    def measure(*arguments):
-        kept.append(measuring.measure(*arguments))
+    def noting(*arguments):
+        kept.append(sample(*arguments))
         return kept[-1]
 
-    monkeypatch.setattr(steps, "measure", measure)
+    monkeypatch.setattr(Sweep, "sample", noting)
     fitted, data, x = problem.fit(memory_limit=2**20), problem.draw(700), problem.inputs(10)
     first, second = (fitted.calibrate(iter(batches(data, n))).predict(x) for n in (700, 37))
     assert_same(first, second, 1e-4)
-    assert 2**17 < sum(len(each.keys) * each.example_bytes for each in kept[0]) <= 2**18
-    numbers = torch.cat([each.numbers for each in kept[0]]).double()
+    assert 2**17 < sum(len(part) * part.example_bytes for part in kept[0].parts) <= 2**18
+    numbers = np.concatenate([part.notes["number"] for part in kept[0].parts])
     assert float(numbers.mean()) == pytest.approx(350, abs=50)
 
 

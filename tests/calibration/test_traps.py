@@ -48,6 +48,14 @@ def test_the_data_of_the_fit_is_noticed():
         sl.fit(model, train, "classification").calibrate(train)
 
 
+def test_the_data_of_the_fit_is_noticed_with_some_examples_unlabelled():
+    model = mlp()
+    train = labelled(model, "classification", 60, 0)
+    train[0][1][::4] = -100
+    with pytest.warns(sl.SubnetlapWarning, match="data of the fit"):
+        sl.fit(model, train, "classification").calibrate(train)
+
+
 def test_a_shift_that_needs_no_variance_leaves_some():
     model, sets = mlp(outputs=1), [normal(150, 4, seed=seed) for seed in range(3)]
     train, held, shifted = (

@@ -10,6 +10,7 @@ import subnetlap as sl
 from subnetlap.decisions import held_back as module
 from subnetlap.decisions.abstention import lowest_safe_log_odds
 from subnetlap.decisions.held_back import HeldBackScores, held_back
+from subnetlap.likelihoods.public import folded
 from subnetlap.model.layout import OutputLayout
 from tests.helpers.problems.decisions import labels_from
 
@@ -18,7 +19,7 @@ QUICK = settings(max_examples=25, deadline=None, derandomize=True)
 
 def backed_by(*groups, likelihood=None, axis=-1):
     """Groups (fields, folded targets) -> a function from fields to a `Prediction`."""
-    scores = HeldBackScores(likelihood or sl.likelihoods.Categorical())
+    scores = HeldBackScores(folded(likelihood or sl.likelihoods.Categorical()))
     for fields, y in groups:
         first = next(iter(fields.values()))
         place = axis % first.ndim if "probs" in fields else None
@@ -77,10 +78,10 @@ def test_repeated_positions_are_no_new_evidence():
 
 def test_memory_is_bounded_by_a_fair_sample(monkeypatch):
     monkeypatch.setattr(module, "MOST_EXAMPLES", 400)
-    scores, layout = HeldBackScores(sl.likelihoods.Gaussian()), OutputLayout((100,), None)
+    scores, layout = HeldBackScores(folded(sl.likelihoods.Gaussian())), OutputLayout((100,), None)
     for some in torch.linspace(0, 1, 3000).split(100):  # sorted, by example and by position
         scores.add(*real(some[:, None] + torch.linspace(0, 1, 100)), layout)
-        assert sum(map(len, scores._tables["misfit"])) <= 800
+        assert scores._sample._held_rows <= 800
     table = scores.finish().tables["misfit"]
     assert table.shape == (400, 64)
     assert float(table.median()) == pytest.approx(1, abs=0.06)

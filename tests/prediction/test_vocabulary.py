@@ -171,7 +171,7 @@ def test_the_report_is_that_of_the_exact_road(monkeypatch):
     """For the plain network and its temperature, which no posterior changes."""
     test, laplace = [text(12, 4, seed=4, **HOT)], fit(prior_precision=1e4)
     found = laplace.evaluate(test, unfamiliar=X)
-    monkeypatch.setattr("subnetlap.calibration.routing.look_ahead", lambda *args: (False, args[2]))
+    monkeypatch.setattr("subnetlap.prediction.choice._may_draw", lambda *args: False)
     wanted = laplace.evaluate(test, unfamiliar=X)
     assert found.temperature == pytest.approx(wanted.temperature, 2e-3)
     for metric, scores in wanted.scores.items():

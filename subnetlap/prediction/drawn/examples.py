@@ -1,80 +1,108 @@
-"""A bounded sample of labelled examples, kept to go through the model several times."""
+"""A bounded sample of labelled examples, which no split of the data into batches changes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from ...data.batches import Batch
+from ...data.subsample import AnnotatedBatch
 from ...decisions.held_back import held_back
 from ...jacobians.differentiator import Session
+from ...posterior.linearisation import Linearisation, linearise
 from ...posterior.state import FitState
+from ...support import budget
 from ...support.devices import CPU
-from ...support.randomness import generator
+from ...support.reservoir import BoundedSample, Rows
 
-_MOST_EXAMPLES = 3000
-_SHARE_OF_MEMORY = 16
-_FACTS = np.dtype([("key", float), ("targets", int), ("is_held_back", bool)])
+_MOST_EXAMPLES = 3000  # that are kept to go through the model several times
+# An example's random key in the sample, its place in the data, and how many of its targets count.
+NOTE = np.dtype([("key", np.float64), ("number", np.int32), ("targets", np.int32)])
+
+
+class Part(Rows, Protocol):
+    """A few examples in any form: their inputs, or what was measured of them."""
+
+    @property
+    def notes(self) -> np.ndarray:
+        """A `NOTE` for each example."""
+
+
+PartT = TypeVar("PartT", bound=Part)
+
+
+def notes_on(group: Linearisation, first_number: int) -> np.ndarray:
+    """Make the notes of consecutive examples. `Examples.of` fills in their keys."""
+    notes = np.zeros(len(group.batch), NOTE)
+    notes["number"] = first_number + np.arange(len(notes))
+    counted = group.likelihood.labels.counted(group.y, group.layout)
+    notes["targets"] = counted.sum(dim=1).to(CPU).numpy()
+    return notes
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
-    """Those with the lowest random keys, which no split into batches changes."""
+class Examples(Generic[PartT]):
+    """The examples with the lowest random keys, in the data's order. No part is empty."""
 
-    groups: list[tuple[Batch, np.ndarray]]  # each with its examples' `_FACTS`
+    parts: list[PartT]
 
     @classmethod
-    def read(cls, state: FitState, session: Session, groups: Iterable[Batch]) -> "Examples":
-        """Of those that have any target."""
-        kept, seen, rng, most = cls([]), 0, generator(0), _MOST_EXAMPLES
-        for group in groups:
-            spec, layout = state.spec.for_outputs(session.output_shape(group), group.targets)
-            counted = spec.likelihood.labels.counted(
-                spec.likelihood.labels.fold(group, layout), layout
-            )
-            facts = np.empty(len(group), _FACTS)
-            facts["key"], facts["targets"] = rng.random(len(group)), counted.sum(1).to(CPU).numpy()
-            facts["is_held_back"], seen = held_back(seen, len(group)).numpy(), seen + len(group)
-            if rows := np.flatnonzero(facts["targets"]).tolist():
-                kept.groups.append((group[rows].on_host(), facts[rows]))
-            affordable = session.owner.memory_limit // _SHARE_OF_MEMORY // group.example_bytes
-            most = min(most, max(64, affordable))
-            if len(kept) > 1.5 * most:
-                kept = kept._lowest(most)
-        return kept._lowest(most)
+    def of(cls, sample: BoundedSample[PartT]) -> "Examples[PartT]":
+        """Take the examples that a sample has kept."""
+        pieces = sample.pieces()
+        for piece in pieces:
+            piece.rows.notes["key"] = piece.keys
+        return cls([piece.rows for piece in pieces])
+
+    @staticmethod
+    def read(
+        state: FitState, session: Session, groups: Iterable[Batch]
+    ) -> "Examples[AnnotatedBatch]":
+        """Keep the inputs and targets of a sample of those examples that have any target."""
+        most_bytes = budget.SAMPLE.of(session.memory_limit)
+        sample = BoundedSample[AnnotatedBatch](_MOST_EXAMPLES, most_bytes)
+        for batch in groups:
+            notes = notes_on(linearise(session, state.spec, batch), sample.seen)
+            rows = AnnotatedBatch(batch, notes)
+            sample.offer(rows, batch.example_bytes, eligible=notes["targets"] > 0)
+        return Examples.of(sample)
 
     def __len__(self) -> int:
-        return sum(len(facts) for _, facts in self.groups)
+        return sum(map(len, self.parts))
 
     @property
-    def batches(self) -> list[Batch]:
-        return [batch for batch, _ in self.groups]
+    def labelled(self) -> int:
+        """How many of the examples have a target that counts."""
+        return int(np.count_nonzero(self._notes["targets"]))
 
     @property
-    def targets(self) -> int:
-        return int(self._facts["targets"].sum())
+    def batches(self: "Examples[AnnotatedBatch]") -> list[Batch]:
+        """The examples that `read` kept, to go through the model."""
+        return [part.batch for part in self.parts]
 
-    def split(self) -> tuple["Examples", "Examples"]:
-        """Those to tune on, and those that nothing but the guarantees may see."""
-        back = self._facts["is_held_back"]
-        return self._where(~back), self._where(back)
+    def split(self) -> tuple["Examples[PartT]", "Examples[PartT]"]:
+        """Give the labelled examples to tune on, and those that only the guarantees may see."""
+        masks = [np.empty(0, bool)]
+        for part in self.parts:
+            first, last = part.notes["number"][[0, -1]].tolist()
+            masks.append(held_back(first, last + 1 - first).numpy()[part.notes["number"] - first])
+        is_held_back = np.concatenate(masks)
+        return self._where(~is_held_back & (self._notes["targets"] > 0)), self._where(is_held_back)
 
-    def with_targets(self, count: int, fewest_examples: int) -> "Examples":
-        """As few as hold so many targets."""
-        totals = np.sort(self._facts, order="key")["targets"].cumsum()
-        return self._lowest(max(fewest_examples, 1 + int(np.searchsorted(totals, count))))
+    def with_targets(self, count: int, fewest_examples: int) -> "Examples[PartT]":
+        """Take as few examples as hold `count` targets, but at least `fewest_examples`."""
+        ordered = np.sort(self._notes, order="key")
+        needed = max(fewest_examples, 1 + int(np.searchsorted(ordered["targets"].cumsum(), count)))
+        if needed >= len(ordered):
+            return self
+        return self._where(self._notes["key"] < ordered["key"][needed])
 
     @property
-    def _facts(self) -> np.ndarray:
-        return np.concatenate([np.empty(0, _FACTS), *(facts for _, facts in self.groups)])
+    def _notes(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, NOTE), *(part.notes for part in self.parts)])
 
-    def _lowest(self, count: int) -> "Examples":
-        keys = self._facts["key"]
-        return self if count >= len(keys) else self._where(keys < np.sort(keys)[count])
-
-    def _where(self, chosen: np.ndarray) -> "Examples":
-        groups, start = [], 0
-        for batch, facts in self.groups:
-            if rows := np.flatnonzero(chosen[start : (start := start + len(facts))]).tolist():
-                groups.append((batch[rows], facts[rows]))
-        return Examples(groups)
+    def _where(self, chosen: np.ndarray) -> "Examples[PartT]":
+        masks = np.split(chosen, np.cumsum([len(part) for part in self.parts], dtype=int))
+        pairs = zip(self.parts, masks[:-1], strict=True)
+        return Examples([part[np.flatnonzero(mask).tolist()] for part, mask in pairs if mask.any()])

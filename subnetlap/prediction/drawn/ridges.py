@@ -7,8 +7,6 @@ a power between −1 and 0, which the last two measurements show.
 import math
 from typing import NamedTuple
 
-from scipy.optimize import brentq
-
 from ...posterior.state import FitState
 from ...support.devices import CPU
 
@@ -17,17 +15,20 @@ _FLATTEST = 0.25  # power that a step relies on
 
 
 class Measurement(NamedTuple):
-    """Natural logarithms."""
+    """What one round at one ridge has shown, in natural logarithms."""
 
     ridge: float
     variance: float  # its mean over the positions
-    factor: float
+    factor: float  # on the variances, that would do best
 
 
 def first_ridge(state: FitState, classes: int, low: float, high: float) -> float:
-    """Its logarithm: where the training data would have a small variance, by the curvature."""
-    values, counts = (each.to(CPU).numpy() for each in state.covariance.eigenvalues())
-    values, positions = values.clip(min=0), state.totals.outputs / classes
+    """Guess the ridge's logarithm from the curvature, so that training data has little variance."""
+    from scipy.optimize import brentq  # slow to import
+
+    values, counts = (tensor.to(CPU).numpy() for tensor in state.covariance.eigenvalues())
+    values = values.clip(min=0)
+    positions = state.totals.outputs / classes
 
     def excess(log_ridge: float) -> float:
         determined = float(counts @ (values / (values + math.exp(log_ridge))))
@@ -38,17 +39,23 @@ def first_ridge(state: FitState, classes: int, low: float, high: float) -> float
     if excess(low) > 0:
         return float(brentq(excess, low, high, xtol=1e-3))
     # A few weights are sure whatever the prior, so start where it begins to matter.
-    return min(max(low, math.log(max(float(values @ counts / counts.sum()), 1e-300))), high)
+    mean = max(float(values @ counts / counts.sum()), 1e-300)
+    return min(max(low, math.log(mean)), high)
 
 
-def next_ridge(seen: list[Measurement], low: float, high: float, is_last: bool) -> float:
-    """A last step is not checked, so towards a wider prior it assumes the steepest power."""
-    last, power = seen[-1], 1.0
-    if len(seen) > 1 and not (is_last and last.factor > 0):
-        run = last.ridge - seen[-2].ridge
-        power = min(1.0, max(_FLATTEST, (seen[-2].variance - last.variance) / (run or math.inf)))
+def next_ridge(rounds: list[Measurement], low: float, high: float, *, is_last: bool) -> float:
+    """Step to the logarithm of the ridge that should give the last round's best variances.
+
+    A last step is not checked, so towards a wider prior it assumes the steepest power.
+    """
+    last = rounds[-1]
+    power = 1.0
+    if len(rounds) > 1 and not (is_last and last.factor > 0):
+        run = last.ridge - rounds[-2].ridge
+        power = min(1.0, max(_FLATTEST, (rounds[-2].variance - last.variance) / (run or math.inf)))
     return min(max(low, last.ridge - last.factor / power), high)
 
 
 def at_ridge(state: FitState, log_ridge: float) -> FitState:
+    """Give the same fit with its prior rescaled to this ridge."""
     return state.rescaled(math.exp(log_ridge) / state.covariance.ridge, state.noise)

@@ -35,13 +35,13 @@ def assert_same_on_devices(compute, problem, data_too=False):
 @contextmanager
 def few_priors():
     """Calibration tries its narrowest priors alone, as each operation is slow on these devices."""
-    prepare = Search.__post_init__
+    prepare = Search.__init__
 
-    def with_fewer(search):
-        prepare(search)
-        search.ridges = min(search.ridges, 8)
+    def with_fewer(search, *arguments):
+        prepare(search, *arguments)
+        search.ridge_count = min(search.ridge_count, 8)
 
-    with mock.patch.object(Search, "__post_init__", with_fewer):
+    with mock.patch.object(Search, "__init__", with_fewer):
         yield
 
 

@@ -1,0 +1,194 @@
+"""The strategy for a vocabulary, where each prior takes passes along draws of its own.
+
+The sample keeps the examples' inputs. A few rounds find the prior, and a position's logits are kept
+as a thinned row (prediction/ranked.py). Novelty compares the weak prior with the calibrated one,
+which saves a third set of draws.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Batch
+from ..data.subsample import AnnotatedBatch
+from ..likelihoods.links.quadrature import Quadrature
+from ..novelty.features import NoveltyFeatures
+from ..posterior.linearisation import linearise
+from ..prediction.calibration import Calibration
+from ..prediction.drawn.examples import Examples
+from ..prediction.drawn.ridges import Measurement as Round
+from ..prediction.drawn.ridges import at_ridge, first_ridge, next_ridge
+from ..prediction.predictor import Measurement, Wanted
+from ..prediction.ranked import RankedClasses, ranked, ranked_softmax, ranks_of, thinned
+from ..prediction.rival import RankedTemperatureScaling
+from ..support import budget
+from ..support.devices import CPU
+from ..support.pieces import slices
+from ..support.reservoir import TableSample
+from .search import Observations, Positions, Search, TunedLink
+from .strategy import WEAK, HeldBack, Strategy, candidate_ridges, evidence_terms
+
+_PRIOR_TARGETS = 1024  # that the prior is found on
+_LINK_TARGETS = 8192  # that the rest is tuned on
+_FEWEST_EXAMPLES = 16  # among those, however long they are
+_ROUNDS = 3
+_FACTORS = (0.0, *(10 ** (step / 4) for step in range(-16, 13)))  # on the variances, in a round
+_NEAR = math.log(4)  # a factor within which no further round is needed
+_ABOVE_WEAK = 100  # the least ratio of the calibrated ridge to the weak one
+# A language model is close to calibrated, so the usual tolerance could cost more than its scale
+# gains. The default is at most this share of that gain, but leaves some variance in any case.
+_SHARE_OF_GAIN = 0.5
+_LEAST_TOLERANCE = 5e-4
+
+_Inputs = Examples[AnnotatedBatch]
+
+
+@dataclass(eq=False)
+class Rounds(Strategy[AnnotatedBatch]):
+    """Sends a few examples through the model once for each prior that it tries."""
+
+    too_few = "does well from a hundred, but has {count}. Pass more."
+
+    def __post_init__(self) -> None:
+        self._candidates = candidate_ridges(self.predictor.state)
+
+    def sample(self, groups: Iterable[Batch]) -> _Inputs:
+        return Examples.read(self.predictor.state, self.predictor.session, groups)
+
+    def find_prior(self, tuning: _Inputs) -> None:
+        state = self.predictor.state
+        first = linearise(self.predictor.session, state.spec, tuning.batches[0])
+        self._rival = RankedTemperatureScaling(first.layout.width)
+        if self.level is None:
+            state = at_ridge(state, self._widest_log_ridge(tuning))
+        else:
+            state = state.rescaled(self.level / state.covariance.level, state.noise)
+        self.predictor = replace(self.predictor, state=state)
+
+    def observe(self, examples: _Inputs) -> Observations:
+        examples = examples.with_targets(_LINK_TARGETS, _FEWEST_EXAMPLES)
+        covariance = self.predictor.state.covariance
+        columns, terms = self._measure(examples, [self._candidates[WEAK], covariance.ridge])
+        features = (columns[name].to(covariance.device) for name in NoveltyFeatures._fields)
+        return Observations(
+            positions=[self._positions(columns["rows"], columns["spreads"][:, 1:])],
+            ridges=[covariance.ridge],
+            features=NoveltyFeatures(*features),
+            examples=columns["examples"].to(covariance.device),
+            evidence_terms=terms,
+            ranks=columns["ranks"],
+        )
+
+    def link_tolerance(self, observed: Observations) -> float:
+        assert observed.ranks is not None
+        spent = self.predictor.state.likelihood.link.allowance.prior_share
+        return (1 - spent) * self._whole_tolerance(observed.positions[0].f[:, 0], observed.ranks)
+
+    def calibration(self, link: TunedLink) -> Calibration:
+        novelty_ridges = self._candidates[WEAK], link.ridge
+        return Calibration(self.predictor.state, link.adjustment, novelty_ridges, link.novelty)
+
+    def predict(self, calibration: Calibration, examples: _Inputs) -> Iterator[HeldBack]:
+        predictor = replace(self.predictor, calibration=calibration)
+        for group, fields in predictor.predict(examples.batches, Wanted(for_scoring=True)):
+            fields["novelty"] = fields["novelty"].to(predictor.session.dtype)
+            for row, y in enumerate(group.y.split(1)):  # scoring takes copies of the probabilities
+                one = {name: values[row : row + 1] for name, values in fields.items()}
+                terms = evidence_terms(group.likelihood, group.layout.fold(one["mean"]), y)
+                yield HeldBack(one, y, group.layout, terms)
+            del fields, one
+
+    def fit_rival(
+        self, calibration: Calibration, observed: Observations, tuning: _Inputs, held_back: _Inputs
+    ) -> float:
+        assert observed.ranks is not None
+        return self._rival.best_scale(observed.positions[0].f[:, 0], observed.ranks)
+
+    def _widest_log_ridge(self, tuning: _Inputs) -> float:
+        """That of the widest prior within its share of the tolerance."""
+        examples = tuning.with_targets(_PRIOR_TARGETS, _FEWEST_EXAMPLES)
+        state = self.predictor.state
+        low = math.log(_ABOVE_WEAK * self._candidates[WEAK])
+        high = math.log(max(self._candidates))
+        log_ridge = first_ridge(state, self._rival.classes, low, high)
+        rounds = []
+        for number in range(1, _ROUNDS + 1):
+            self.predictor = replace(self.predictor, state=at_ridge(state, log_ridge))
+            rounds.append(self._round(examples, log_ridge))
+            is_last = number == _ROUNDS or abs(rounds[-1].factor) < _NEAR
+            log_ridge = next_ridge(rounds, low, high, is_last=is_last)
+            if is_last or log_ridge == rounds[-1].ridge:
+                break
+        return log_ridge
+
+    def _round(self, examples: _Inputs, log_ridge: float) -> Round:
+        """Search the factors on the variances as if each were a ridge."""
+        state = self.predictor.state
+        columns, _ = self._measure(examples, [state.covariance.ridge])
+        spreads = columns["spreads"]
+        factors = spreads.new_tensor(_FACTORS).view(-1, 1, 1)
+        positions = self._positions(columns["rows"], spreads * factors)
+        search = Search(state, Quadrature(self.predictor.session.dtype), [positions])
+        choice = search.widest(self._whole_tolerance(columns["rows"], columns["ranks"]))
+        variance = max(1e-300, float(spreads.mean()) / state.covariance.scale)
+        return Round(log_ridge, math.log(variance), math.log(_FACTORS[max(1, choice.ridge)]))
+
+    def _measure(self, examples: _Inputs, ridges: list[float]) -> tuple[dict[str, Tensor], Tensor]:
+        """A bounded sample of the positions with a target, and the evidence terms of them all."""
+        most_bytes = budget.RANKED_SAMPLE.of(self.predictor.session.memory_limit)
+        sample = TableSample(_LINK_TARGETS, most_bytes)
+        terms = torch.zeros(2, dtype=torch.float64, device=CPU)
+        seen = 0
+        grid = terms.new_tensor(ridges)
+        for measurement in self.predictor.measure(examples.batches, grid):
+            group = measurement.group
+            sample.add(self._columns(measurement, seen))
+            seen += len(group.batch)
+            for row, y in enumerate(group.y.split(1)):  # one example in float64 at a time
+                terms += evidence_terms(group.likelihood, measurement.outputs[row : row + 1], y)
+            del measurement
+        return sample.sample(), terms
+
+    def _columns(self, measurement: Measurement, first_number: int) -> dict[str, Tensor]:
+        """On the CPU, for each position with a target. Two ridges give novelty's features too."""
+        group = measurement.group
+        columns = {"spreads": measurement.spreads.flatten(0, 1)}
+        if measurement.spreads.shape[2] == 2:
+            spreads = measurement.spreads.movedim(2, 0) / self.predictor.novelty_scale
+            outputs = measurement.novelty_outputs
+            features = NoveltyFeatures.of(group.likelihood, group.layout, outputs, spreads, None)
+            columns |= features._asdict()
+        labels = group.y.to(CPU).reshape(-1, 1)
+        places = (labels[:, 0] >= 0).nonzero()[:, 0]
+        logits = measurement.outputs.flatten(0, 1)
+        rows = []
+        ranks = []
+        for block in slices(len(places), group.layout.width, logits.device):
+            chosen = logits[places[block].to(logits.device)]
+            rows.append(thinned(ranked(chosen, labels[places[block]])))
+            ranks.append(ranks_of(chosen, labels[places[block]]))
+        return {name: values.to(CPU)[places] for name, values in columns.items()} | {
+            "rows": torch.cat(rows),
+            "ranks": torch.cat(ranks),
+            "examples": first_number + places // group.layout.positions,
+        }
+
+    def _positions(self, rows: Tensor, spreads: Tensor) -> Positions:
+        shares = torch.zeros_like(rows)
+        shares[:, 0] = 1
+        likelihood = RankedClasses(classes=self._rival.classes)
+        feature_rows = torch.arange(len(rows), device=CPU)
+        return Positions(likelihood, rows[:, None], shares[:, None], spreads[:, None], feature_rows)
+
+    def _whole_tolerance(self, rows: Tensor, ranks: Tensor) -> float:
+        """For the prior and the link together."""
+        if self.tolerance is not None:
+            return self.tolerance
+        plain, _ = ranked_softmax(self._rival.classes, rows)
+        best, _ = ranked_softmax(self._rival.classes, self._rival.best_scale(rows, ranks) * rows)
+        affordable = _SHARE_OF_GAIN * float(best[:, 0].mean() - plain[:, 0].mean())
+        usual = self.predictor.state.likelihood.link.allowance.tolerance
+        return min(usual, max(_LEAST_TOLERANCE, affordable))

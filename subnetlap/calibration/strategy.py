@@ -1,0 +1,114 @@
+"""What calibration asks of each way of measuring examples, and the priors that both start from."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Generic, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.batches import Batch
+from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.base import Fields
+from ..model.layout import OutputLayout
+from ..posterior.state import FitState
+from ..prediction.calibration import Calibration
+from ..prediction.closed_form.calibration import ForwardOnly
+from ..prediction.drawn.examples import Examples, PartT
+from ..prediction.predictor import Predictor
+from ..support.devices import CPU, to_float64
+from .search import Observations, TunedLink
+
+# Powers of ten on the reference ridge, from narrow to wide. The narrowest leave no variance.
+_DECADES = np.concatenate([np.arange(10, 4, -1), np.arange(4, -6.1, -0.25)])
+# The places of the weak and the reference prior among them, which novelty compares.
+WEAK = _DECADES.tolist().index(-5)
+REFERENCE = _DECADES.tolist().index(0)
+_REFERENCE_SHARE = 0.3
+
+
+class HeldBack(NamedTuple):
+    """The calibrated prediction for a few held-back examples."""
+
+    fields: Fields
+    y: Tensor
+    layout: OutputLayout
+    evidence_terms: Tensor
+
+
+@dataclass(eq=False)
+class Strategy(ABC, Generic[PartT]):
+    """How one calibration gets at its examples' variances, and what it keeps of the examples."""
+
+    too_few: ClassVar[str]  # ends the refusal of a `count` of examples
+
+    predictor: Predictor  # without a calibration
+    tolerance: float | None  # the user's
+    level: float | None  # of the prior, if that is settled
+
+    @abstractmethod
+    def sample(self, groups: Iterable[Batch]) -> Examples[PartT]:
+        """Read the data once, and keep a bounded sample of it."""
+
+    def find_prior(self, tuning: Examples[PartT]) -> None:  # noqa: B027
+        """Settle the prior now, if `observe` cannot give the link's search a choice of them."""
+
+    @abstractmethod
+    def observe(self, examples: Examples[PartT]) -> Observations:
+        """Gather what novelty and the link are tuned on."""
+
+    def link_tolerance(self, observed: Observations) -> float | None:
+        """Say how much of the clean data's NLL the search may spend; None for the default."""
+        return self.tolerance
+
+    @abstractmethod
+    def calibration(self, link: TunedLink) -> Calibration:
+        """Give the posterior with the tuned link, as yet without guarantees."""
+
+    @abstractmethod
+    def predict(self, calibration: Calibration, examples: Examples[PartT]) -> Iterator[HeldBack]:
+        """Predict for the examples in order, with the numbers that `Laplace.predict` would give."""
+
+    @abstractmethod
+    def fit_rival(
+        self,
+        calibration: Calibration,
+        observed: Observations,
+        tuning: Examples[PartT],
+        held_back: Examples[PartT],
+    ) -> float:
+        """Find the plain network's best scale, which `evaluate` compares the posterior with."""
+
+    def calibrate_forward_only(
+        self, tuning: Examples[PartT], shifted: Examples[PartT] | None
+    ) -> ForwardOnly | None:
+        """Tune a second link for `to_module(backward=False)`, if a forward pass shows enough."""
+        return None
+
+
+def candidate_ridges(state: FitState) -> list[float]:
+    """List ridges around the one at which training examples keep 30% of the prior's variance."""
+    from scipy.optimize import brentq  # slow to import
+
+    values, counts = (tensor.to(CPU).numpy() for tensor in state.covariance.eigenvalues())
+    masses = (values * counts)[values > 0]
+    values = values[values > 0]
+
+    def excess(log_ridge: float) -> float:
+        shares = 1 / (1 + values / math.exp(log_ridge))
+        return float(np.average(shares, weights=masses)) - _REFERENCE_SHARE
+
+    reference = state.covariance.ridge
+    if len(values) and values.max() > 1e-100:
+        top = math.log(values.max())
+        reference = math.exp(brentq(excess, top - 50, top + 1))
+    return (reference * 10.0**_DECADES).tolist()
+
+
+def evidence_terms(likelihood: FoldedLikelihood, outputs: Tensor, y: Tensor) -> Tensor:
+    """Give the likelihood's two `evidence_terms` for folded outputs, as one tensor on the CPU."""
+    f = to_float64(outputs)
+    return torch.stack(likelihood.evidence_terms(f, y.to(f.device))).to(CPU)
