@@ -11,19 +11,24 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from ..data.padding import guess_real, ignored_masks
 from ..jacobians.differentiator import Session
 from ..jacobians.outer import OuterProducts
 from ..jacobians.rows import Block, Rows
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout
+from ..model.signature import parameters_of, positional_names
 from ..novelty.features import is_flat
 from ..posterior.state import FitState
 from ..prediction.closed_form.finding import last_among
 from ..prediction.closed_form.last_layer import LastLayerReader, Moments
-from ..prediction.closed_form.layer_scores import LayerScorer, Use, fitting, mask_among, other_masks
-from ..prediction.closed_form.reading import Reading, argument_names, by_name
-from ..structures.last_layer import layers_with_inputs, log_sizes
-from ..subnet import parts_of
+from ..prediction.closed_form.layer_scores import LayerScorer, Use
+from ..prediction.closed_form.reading import Reading, by_name
+from ..prediction.closed_form.tail import NotLastLayer
+from ..structures.kron.inputs import log_sizes
+from ..structures.last_layer.base import FormSpec
+from ..structures.last_layer.forms import closed_form_of
+from ..structures.last_layer.kron import layers_with_inputs
 from ..support.devices import CPU, to_float64
 
 # A layer is left out if, in more than this share of the examples, the padding that a forward pass
@@ -32,106 +37,119 @@ _MOST_MISREAD = 0.1
 
 
 class ForwardFeatures(NamedTuple):
-    spreads: Tensor  # as `Measured.spreads`, of the last layer alone; NaN where it was not last
+    """What a forward pass alone shows of some examples."""
+
+    spreads: Tensor  # as `Measurement.spreads`, of the last layer alone; NaN where it was not last
     layers: Tensor  # (examples, 1 or positions, layers, 3): two scores, and misread positions
 
     @classmethod
     def none(cls, f: Tensor) -> "ForwardFeatures":
+        """The features of examples with these outputs, where no layer is to be scored."""
         return cls(f.new_zeros(len(f), 0), f.new_zeros(len(f), 0, 0, 3))
 
 
 class ForwardMeasurer:
+    """Runs the examples once more, and compares what it sees with their rows."""
+
     def __init__(self, state: FitState, session: Session, ridges: Tensor) -> None:
-        self.state, self.session, self.ridges = state, session, ridges
+        self.state = state
+        self.session = session
+        self.ridges = ridges
         self.layers = layers_with_inputs(state.covariance)
-        self.last_positions: tuple[int, ...] = ()
-        self._last: LastLayerReader | None = None
-        self._scorers: list[LayerScorer] = []
+        self.last_positions: tuple[int, ...] = ()  # of the last layer's tensors, if it has any
+        self._reader: LastLayerReader | None = None
+        self._scorers: list[tuple[Tensor, LayerScorer]] = []  # with their layers' weights
 
     def measure(
         self,
         batch: Batch,
-        rows: Rows,
+        rows: Rows | None,
         f: Tensor,
         likelihood: FoldedLikelihood,
         layout: OutputLayout,
     ) -> ForwardFeatures:
-        sandbox = self.session.sandbox
-        batch, weights = batch.to(sandbox.device), sandbox.constants
-        if self.layers and not self._scorers:
-            self._prepare(batch)
-        if not self.layers:
+        """Measure examples with folded outputs f. Without `rows`, nothing could be checked."""
+        if rows is None or not self.layers:
             return ForwardFeatures.none(f)
-        inputs = by_name(argument_names(sandbox.model), *batch.arguments())
-        pairs = zip(self.layers, self._scorers, strict=True)
-        layers = [(weights[each.positions[0]], scorer) for each, scorer in pairs]
-        last = [weights[at] for at in self.last_positions]
-        real = mask_among(inputs, len(batch), other_masks(inputs, batch.tensors))
+        sandbox = self.session.sandbox
+        batch = batch.to(sandbox.device)
+        if not self._scorers:
+            self._prepare(batch)
+            return self.measure(batch, rows, f, likelihood, layout)
+        inputs = by_name(positional_names(parameters_of(sandbox.model)), *batch.arguments())
+        real = guess_real(inputs, len(batch), ignored_masks(inputs, batch.tensors))
         real = self.state.output.mask_as_run(sandbox.model, real)
-        reading = Reading(last, layers, len(batch), real)
-        outputs = sandbox.run(batch, reading)
-        spreads = self._spreads(reading, outputs, f, likelihood, layout)
+        last = [sandbox.constants[position] for position in self.last_positions]
+        reading = Reading(last, self._scorers, examples=len(batch), real=real)
+        outputs = sandbox.run(batch, reading.handle)
+        link = likelihood.link
+        spreads = Moments.of_certain(f, len(self.ridges)).spreads(link)
+        if self._reader is not None:
+            try:
+                spreads = self._reader(reading.tail.finish(outputs), layout, link).spreads(link)
+            except NotLastLayer:
+                spreads = spreads + torch.nan
         return ForwardFeatures(spreads.movedim(0, 2), self._scores(reading, rows, f, layout))
 
     def _prepare(self, batch: Batch) -> None:
-        sandbox, dtype = self.session.sandbox, self.session.dtype
-        found = last_among(self.state, sandbox, batch[:2], self.layers)
-        if found and len(found.layer.parts) == len(parts_of(self.state.subnet)):
+        session = self.session
+        found = last_among(self.state, session.sandbox, batch[:2], self.layers)
+        if found is not None and len(found.layer.parts) == len(session.parts):
             self.layers = []  # a last layer alone needs no backward pass as it is
-        elif found:
+        elif found is not None:
             self.last_positions = tuple(part.position for part in found.layer.parts)
-            priors = [(ridge, 1.0) for ridge in self.ridges.tolist()]
-            self._last = found.reader(self.state, priors, dtype)
-        devices = (sandbox.constants[each.positions[0]].device for each in self.layers)
-        self._scorers = [
-            LayerScorer(e, dtype, d) for e, d in zip(self.layers, devices, strict=True)
-        ]
-
-    def _spreads(
-        self,
-        reading: Reading,
-        outputs: Tensor,
-        f: Tensor,
-        likelihood: FoldedLikelihood,
-        layout: OutputLayout,
-    ) -> Tensor:
-        certain = Moments.of_certain(f, len(self.ridges)).spreads(likelihood)
-        if self._last is None or reading.tail is None:
-            return certain
-        if (trace := reading.tail.trace_of(outputs)) is None:
-            return certain + torch.nan
-        return self._last(reading.tail.rows, trace, f, layout, likelihood).spreads(likelihood)
+            priors = tuple((ridge, 1.0) for ridge in self.ridges.tolist())
+            spec = FormSpec(priors=priors, dtype=session.dtype)
+            self._reader = found.reader(closed_form_of(self.state.covariance, found.layer, spec))
+        for layer in self.layers:
+            weight = session.sandbox.constants[layer.positions[0]]
+            self._scorers.append((weight, LayerScorer(layer, session.dtype, weight.device)))
 
     def _scores(self, reading: Reading, rows: Rows, f: Tensor, layout: OutputLayout) -> Tensor:
         count = 1 if is_flat(layout) else layout.positions
-        absent, sums = f.new_full((len(f) * count, 2), torch.nan), []
-        every = zip(self.layers, self._scorers, reading.uses, reading.lengths(layout), strict=True)
-        for layer, scorer, uses, own in every:
-            known = _has_same_inputs(rows.by_position[layer.positions[0]], scorer, uses)
-            sums.append(to_float64(own).to(f.device) if known and own is not None else absent)
-        scores = log_sizes(torch.stack(sums, dim=1)).unflatten(0, (len(f), count))
-        misread = self._misread(reading, rows, f) if is_flat(layout) else scores[..., 0] * 0
+        lengths = f.new_full((len(f) * count, len(self.layers), 2), torch.nan)
+        for index, measured in enumerate(reading.lengths(layout)):
+            block = rows.by_position[self.layers[index].positions[0]]
+            _, scorer = self._scorers[index]
+            if measured is not None and _has_same_inputs(block, scorer, reading.uses[index]):
+                lengths[:, index] = to_float64(measured).to(f.device)
+        scores = log_sizes(lengths).unflatten(0, (len(f), count))
+        misread = _misread(reading, rows, f) if is_flat(layout) else scores[..., 0] * 0
         return torch.cat([scores, misread.reshape(*scores.shape[:3], 1)], dim=3)
 
-    def _misread(self, reading: Reading, rows: Rows, f: Tensor) -> Tensor:
-        """(examples, layers): positions that we took for padding and are none, or the reverse.
 
-        A position is real if the outputs depend on it in any layer of the same length.
-        """
-        blocks = (each for each in rows.blocks if isinstance(each, OuterProducts))
-        counted: dict[int, Tensor] = {}
-        for term in (term for block in blocks for term in block.terms):
-            size, own = term.use.positions, term.counted
-            if not isinstance(own, Tensor):
-                own = torch.full((len(f), size), own, device=f.device)
-            counted[size] = own.to(f.device) | counted.get(size, False)
-        counts = {}
-        for size, real in counted.items():
-            guess = fitting(reading.real, size)
-            counts[size] = (~real if guess is None else real != guess.to(f.device)).sum(dim=1)
-        zero = f.new_zeros(len(f))
-        sizes = ([use.whitened.shape[1] for use in uses] for uses in reading.uses)
-        return torch.stack([sum((counts.get(n, zero) for n in own), zero) for own in sizes], dim=1)
+def usable_layers(tables: Sequence[Tensor]) -> list[int]:
+    """The layers of `ForwardFeatures.layers` that every example reached, with its padding seen."""
+    table = torch.cat([scores.flatten(0, 1) for scores in tables]).to(CPU)
+    if not table.numel():
+        return []
+    misread = table[..., 2]
+    unusual = (misread != misread.median(dim=0).values).double().mean(dim=0)
+    is_usable = table.isfinite().all(dim=2).all(dim=0) & (unusual <= _MOST_MISREAD)
+    return is_usable.nonzero()[:, 0].tolist()
+
+
+def _misread(reading: Reading, rows: Rows, f: Tensor) -> Tensor:
+    """(examples, layers): the positions that we took for padding and are none, or the reverse.
+
+    A position is real if the outputs depend on it in any layer of the same length.
+    """
+    blocks = [block for block in rows.blocks if isinstance(block, OuterProducts)]
+    real_by_length: dict[int, Tensor] = {}
+    for term in (term for block in blocks for term in block.terms):
+        length = term.use.positions
+        real = term.counted
+        if not isinstance(real, Tensor):
+            real = torch.full((len(f), length), real, device=f.device)
+        real_by_length[length] = real.to(f.device) | real_by_length.get(length, False)
+    counts = f.new_zeros(len(f), len(reading.uses))
+    for length, real in real_by_length.items():
+        wrong = ~real
+        if reading.real is not None and reading.real.shape[1] == length:
+            wrong = real != reading.real.to(f.device)
+        for index, uses in enumerate(reading.uses):
+            counts[:, index] += sum(use.positions == length for use in uses) * wrong.sum(dim=1)
+    return counts
 
 
 def _has_same_inputs(block: Block, scorer: LayerScorer, uses: Sequence[Use]) -> bool:
@@ -140,24 +158,12 @@ def _has_same_inputs(block: Block, scorer: LayerScorer, uses: Sequence[Use]) -> 
         return False
     if uses[0].is_convolution:
         return all(use.is_convolution for use in uses)
-    layers = (term.use for term in block.terms if not term.use.is_lookup)
-    theirs = [scorer.lengths(each.inputs(slice(None), None)[:, 0], -1) for each in layers]
-    close = partial(torch.allclose, rtol=0.05, equal_nan=True)
-    return all(
-        any(own.shape == each.shape and close(own, each.to(own.device)) for each in theirs)
-        for own in (use.lengths for use in uses)
-    )
+    calls = [term.use for term in block.terms if not term.use.is_lookup]
+    engines = [scorer.lengths(call.inputs(slice(None), None)[:, 0], axis=-1) for call in calls]
+    return all(any(map(partial(_are_close, use.lengths), engines)) for use in uses)
 
 
-def usable_layers(tables: Sequence[Tensor]) -> list[int]:
-    """Of `ForwardFeatures.layers`: those that every example reached, and whose padding was seen."""
-    table = torch.cat([each.flatten(0, 1) for each in tables]).to(CPU)
-    if not table.numel():
-        return []
-    misread = table[..., 2]
-    unusual = (misread != misread.median(dim=0).values).double().mean(dim=0)
-    return (
-        (table.isfinite().all(dim=2).all(dim=0) & (unusual <= _MOST_MISREAD))
-        .nonzero()[:, 0]
-        .tolist()
-    )
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return first.allclose(second.to(first.device), rtol=0.05, equal_nan=True)

@@ -8,6 +8,7 @@ from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..posterior.state import FitState
 from .calibration import Calibration
+from .closed_form.predictor import ClosedFormPredictor
 from .drawn.predictor import DrawnPredictor
 from .exact import ExactPredictor
 from .predictor import Predictor, Wanted
@@ -30,6 +31,9 @@ def choose_predictor(
     is_vocabulary = state.likelihood.link.needs_draws(layout)
     if is_vocabulary and _may_draw(session, state, calibration, wanted):
         return DrawnPredictor(session, state, calibration), groups
+    needs_rows = is_vocabulary or wanted.joint or wanted.top_k is not None
+    if not needs_rows and ClosedFormPredictor.suits(session, state.likelihood.link, layout, first):
+        return ClosedFormPredictor(session, state, calibration), groups
     return ExactPredictor(session, state, calibration), groups
 
 

@@ -1,4 +1,4 @@
-"""A last layer's module is tensor code of its own. `predict` takes backward passes instead."""
+"""A last layer's module is tensor code. On so few examples, `predict` takes backward passes."""
 
 import pytest
 import torch
@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.structures import last_layer as heads
 from subnetlap.structures.kron import sizes, structure
+from subnetlap.structures.last_layer import forms, marginal
 from subnetlap.support import pieces
 from tests.helpers.problems.serving import (
     ByHand,
@@ -31,7 +31,7 @@ def seed():
 def check(laplace, x, kind=None):
     module = laplace.to_module()
     assert module.exportable, module.reason
-    assert kind is None or type(module.summary.last_layer.head).__name__ == kind
+    assert kind is None or type(module.summary.reader.form).__name__ == kind
     wanted = laplace.predict(x)
     with torch.inference_mode():  # so no backward pass
         assert_same(module(x), wanted)
@@ -121,7 +121,7 @@ def test_other_forms_of_layer(build, structure):
 
 @pytest.mark.parametrize("step", [1, 2], ids=["whole", "part"])
 def test_stored_rows_stay_in_data_space(monkeypatch, step):
-    monkeypatch.setattr(heads, "_FEW_WEIGHTS", 0)
+    monkeypatch.setattr(forms, "_FEW_WEIGHTS", 0)
     model, x = Net(), torch.randn(6, 4)
     laplace = fitted(model, x, subnet=head(model, step), structure="gram", prior_precision=0.1)
     check(laplace, torch.randn(5, 4), "GramForm")
@@ -130,16 +130,16 @@ def test_stored_rows_stay_in_data_space(monkeypatch, step):
 @pytest.mark.parametrize(
     "likelihood, tail, calibrated, kind",
     [
-        ("classification", log_softmax, False, "TriangularHead"),
-        ("classification", None, True, "MarginalHead"),
+        ("classification", log_softmax, False, "DenseForm"),
+        ("classification", None, True, "MarginalForm"),
         ("classification", log_softmax, True, "DenseForm"),
-        ("regression", torch.tanh, True, "MarginalHead"),
+        ("regression", torch.tanh, True, "MarginalForm"),
     ],
 )
 def test_a_large_dense_posterior_keeps_what_is_read(
     monkeypatch, likelihood, tail, calibrated, kind
 ):
-    monkeypatch.setattr(heads.slim, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(marginal, "_FEWEST_WEIGHTS", 0)
     model, x = Net(4, tail), torch.randn(40, 4)
     prior = {"head.weight": 0.5, "head.bias": 3.0}
     options = {"structure": "full", "prior_precision": prior, "temperature": 2.0}
@@ -151,7 +151,7 @@ def test_weights_of_one_class_among_many():
     check(fitted(model, x, subnet=head(model)[6:12]), x, "DenseForm")
 
 
-@pytest.mark.parametrize("step, kind", [(1, "KronForm"), (2, "DiagonalHead")])
+@pytest.mark.parametrize("step, kind", [(1, "KronForm"), (2, "DiagonalForm")])
 def test_sketched_factors_and_a_diagonal_block_in_pieces(monkeypatch, step, kind):
     monkeypatch.setattr(structure, "largest_whole_order", lambda _: sizes._RANKS[0] // 6)
     monkeypatch.setattr(pieces, "_ELEMENTS", 2000)

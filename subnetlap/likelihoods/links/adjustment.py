@@ -23,10 +23,6 @@ class Adjustment:
         """The factor on a real target's whole deviation."""
         return (1 + self.strength * (novelty - self.onset).relu()).clamp(max=_MOST_WIDENING)
 
-    def widened(self, variances: Tensor, noises: Tensor, novelty: Tensor) -> Tensor:
-        """The epistemic variance that widens a real target's whole deviation by `widening`."""
-        return variances + (self.widening(novelty).square() - 1) * (variances + noises)
-
 
 @dataclass(frozen=True)
 class Allowance:

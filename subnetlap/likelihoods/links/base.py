@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -26,9 +26,13 @@ class Link:
     Covariances are (batch, positions, width, width), and novelty is (batch, positions, 1). A
     *spread* is the variance that the calibrated link reads at a position: its covariance, or else
     (1, 1), the sum along its `contrasts`.
+
+    A served module runs `predict`, `calibrated` and `output_features` under torch.compile and
+    export. So those may not branch on a tensor's values, or take `len` of one.
     """
 
     is_softmax: ClassVar[bool] = False  # so that a shift common to all outputs changes nothing
+    ignores_correlations: ClassVar[bool] = False  # it reads only the diagonal of a covariance
     allowance: ClassVar[Allowance] = FOR_PRIOR_ALONE
 
     log_prob: Callable[[Tensor, Tensor], Tensor]  # the likelihood's
@@ -79,6 +83,14 @@ class Link:
         """Whether these outputs are so many that variances come from a few draws of the weights."""
         return False
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The link's own numbers by name, for a module to keep in its state dict."""
+        return {}
+
+    def with_tensors(self, tensors: dict[str, Tensor]) -> Self:
+        """This link, reading a module's copy of its `tensors`."""
+        return self
+
     # After calibration
 
     def calibrated(
@@ -97,8 +109,9 @@ class Link:
         quadrature: Quadrature,
     ) -> Tensor:
         """The summed log p(y) under `calibrated`, a scalar."""
-        blocks = zip(*(values.split(_EXAMPLES_AT_ONCE) for values in (f, spread, y)), strict=True)
-        return torch.cat([self.log_predictive(a, b, c, quadrature) for a, b, c in blocks]).sum()
+        blocks = [slice(at, at + _EXAMPLES_AT_ONCE) for at in range(0, len(f), _EXAMPLES_AT_ONCE)]
+        scores = [self.log_predictive(f[at], spread[at], y[at], quadrature) for at in blocks]
+        return torch.cat(scores).sum()
 
     def smoothed_labels(self, f: Tensor, y: Tensor, scale: float, share: float) -> Tensor:
         """Targets with a `share` of their noise averaged out, by the network at this `scale`."""

@@ -14,12 +14,12 @@ from ...support.devices import send
 from .adjustment import FOR_CLASSES, Adjustment
 from .base import Fields, Link
 from .quadrature import Quadrature, logit_root
-from .softmax import average_softmax, bridge, entropy_of, probit
+from .softmax import average_softmax, bridge, entropy_of, mean_softmax, probit
 
-OUTLINE_FLOOR = 0.01  # of the logits' variance, as a feature for novelty
-MOST_HEAT = 1e3  # above it, rounding could tie the likeliest class with another
-MOST_UNIFORM = 0.9
-MASKED_GAP = 1e8  # a logit this far below the largest was masked, and its class stays impossible
+_VARIANCE_FLOOR = 0.01  # of the logits' variance, as a feature for novelty
+_MOST_HEAT = 1e3  # above it, rounding could tie the likeliest class with another
+_MOST_UNIFORM = 0.9
+_MASKED_GAP = 1e8  # a logit this far below the largest was masked, and its class stays impossible
 _CONTRASTED_CLASSES = 10
 
 
@@ -43,6 +43,9 @@ class ClassLink(Link, ABC):
     def predict(
         self, f: Tensor, covariance: Tensor, layout: OutputLayout, quadrature: Quadrature
     ) -> Fields:
+        if quadrature.probs_alone:
+            probs = mean_softmax(*self._gaussian(f, covariance, quadrature))
+            return {"probs": layout.unfold(probs[:, : layout.width].reshape(f.shape))}
         log_probs, information = self._average(f, covariance, quadrature, entropy=True)
         return _class_fields(log_probs, information, layout)
 
@@ -97,12 +100,12 @@ class ClassLink(Link, ABC):
         logits = self._as_logits(f)
         alarm = by.alarm(novelty)
         heat = (1 + math.pi / 8 * by.scale**2 * spread[..., 0].clamp(min=0)).sqrt() * (1 + alarm)
-        log_probs = self._log_softmax(logits * (by.scale / heat.clamp(max=MOST_HEAT)))
+        log_probs = self._log_softmax(logits * (by.scale / heat.clamp(max=_MOST_HEAT)))
         if not by.strength:
             return log_probs
         # No temperature bounds the loss of a logit that is far off. A uniform share does.
-        uniform = (alarm / 4).clamp(1e-300, MOST_UNIFORM)
-        possible = logits > logits.amax(dim=2, keepdim=True) - MASKED_GAP
+        uniform = (alarm / 4).clamp(1e-300, _MOST_UNIFORM)
+        possible = logits > logits.amax(dim=2, keepdim=True) - _MASKED_GAP
         shares = (uniform / self._count(possible).clamp(min=1)).log()
         return (log_probs + (-uniform).log1p()).logaddexp(shares.where(possible, -1e30))
 
@@ -114,7 +117,7 @@ class ClassLink(Link, ABC):
 
     def output_features(self, f: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._as_logits(f)
-        log_deviation = (logits.var(dim=2, keepdim=True) + OUTLINE_FLOOR).log() / 2
+        log_deviation = (logits.var(dim=2, keepdim=True) + _VARIANCE_FLOOR).log() / 2
         return logits.argmax(dim=2), log_deviation
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
@@ -124,14 +127,19 @@ class ClassLink(Link, ABC):
     def _count(self, among: Tensor) -> Tensor:
         return among.sum(dim=2, keepdim=True)
 
+    def _gaussian(
+        self, f: Tensor, covariance: Tensor, quadrature: Quadrature
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits (n, C) at all positions, their root (n, C, D), and points (D, count)."""
+        root = self._logit_root(covariance.flatten(0, -3), quadrature)
+        return self._as_logits(f.flatten(0, 1)), root, quadrature.points(root.shape[2], f.device)
+
     def _average(
         self, f: Tensor, covariance: Tensor, quadrature: Quadrature, entropy: bool
     ) -> tuple[Tensor, Tensor]:
         """Log-probabilities (batch, positions, C) and mutual information (batch, positions)."""
-        logits = self._as_logits(f.flatten(0, 1))
+        logits, root, points = self._gaussian(f, covariance, quadrature)
         covariance = covariance.flatten(0, -3)
-        root = self._logit_root(covariance, quadrature)
-        points = quadrature.points(root.shape[2], f.device)
         log_probs, expected_entropy = average_softmax(logits, root, points, entropy)
         information = (entropy_of(log_probs) - expected_entropy).clamp(min=0)
         if quadrature.name == "probit":
@@ -188,7 +196,8 @@ class SigmoidLink(ClassLink):
     def _logit_root(self, covariance: Tensor, quadrature: Quadrature) -> Tensor:
         if quadrature.name == "bridge":
             raise SubnetlapError('link="bridge" needs a softmax; use the default link.')
-        return self._as_logits(covariance[:, 0].clamp(min=1e-300).sqrt()).unsqueeze(2)
+        least = 1e-30 if torch.compiler.is_compiling() else 1e-300  # ONNX may round it to float32
+        return self._as_logits(covariance[:, 0].clamp(min=least).sqrt()).unsqueeze(2)
 
 
 def _class_fields(log_probs: Tensor, information: Tensor, layout: OutputLayout) -> Fields:

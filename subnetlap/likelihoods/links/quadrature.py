@@ -13,6 +13,7 @@ from ...support.devices import send
 from ...support.randomness import generator
 
 _SOBOL_DIMENSIONS = 21201
+_MOST_UNROLLED = 64  # classes, up to which any exported program can be converted to ONNX
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +25,14 @@ class Quadrature:
     samples: int | None = None
     seed: int = 0
     may_wait: bool = True  # for a device, to see whether a root needs mending
+    probs_alone: bool = False  # whether a link of classes may leave out the entropies
+    kept_points: Tensor | None = None  # a module's, as a traced program cannot make any
     _points: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     def points(self, width: int, device: torch.device) -> Tensor:
         """Standard normal points (width, count). All examples share them, whatever their batch."""
+        if self.kept_points is not None:
+            return self.kept_points
         if width not in self._points:
             if self.name == "mc":
                 points = generator(self.seed).standard_normal((width, self.samples or 1000))
@@ -69,6 +74,8 @@ def covariance_root(covariance: Tensor, may_wait: bool = True) -> Tensor:
     """
     trace = covariance.diagonal(dim1=1, dim2=2).sum(dim=1)
     eye = torch.eye(covariance.shape[1], dtype=covariance.dtype, device=covariance.device)
+    if torch.compiler.is_compiling():
+        return _traced_root(covariance, eye, (1e-13 * trace + 1e-30)[:, None, None])
     floor = (1e-13 * trace.detach() + 1e-200)[:, None, None]
     if not (may_wait or covariance.is_cpu):
         # Where that floor is too low, raise it in steps. The last passes every eigenvalue.
@@ -87,6 +94,29 @@ def covariance_root(covariance: Tensor, may_wait: bool = True) -> Tensor:
     floor = floor.index_put((broken,), 2 * (floor[broken].abs() + lowest.abs()))
     root, status = torch.linalg.cholesky_ex(covariance + floor * eye)
     return root.masked_fill((status != 0)[:, None, None], torch.nan)
+
+
+def _traced_root(covariance: Tensor, eye: Tensor, floor: Tensor) -> Tensor:
+    """`covariance_root` without a branch on any value."""
+    is_small = covariance.shape[1] <= _MOST_UNROLLED
+    if torch.compiler.is_exporting() and (is_small or torch.onnx.is_in_onnx_export()):
+        return _unrolled_cholesky(covariance + floor * eye, floor) * eye.cumsum(dim=0)
+    failed = torch.linalg.cholesky_ex(covariance + floor * eye)[1] != 0
+    floor = torch.where(failed[:, None, None], 1e4 * floor, floor)
+    root, status = torch.linalg.cholesky_ex(covariance + floor * eye)
+    return root.masked_fill((status != 0)[:, None, None], torch.nan)
+
+
+def _unrolled_cholesky(matrix: Tensor, floor: Tensor) -> Tensor:
+    """ONNX has no factorisations. A column whose pivot rounding has eaten is left out."""
+    columns = []
+    for index in range(matrix.shape[1]):
+        column = matrix[:, :, index : index + 1]
+        pivot = column[:, index : index + 1]
+        column = column * (pivot > floor / 2) / pivot.maximum(floor / 2).sqrt()
+        matrix = matrix - column * column.mT
+        columns.append(column)
+    return torch.cat(columns, dim=2)
 
 
 def logit_root(covariance: Tensor, may_wait: bool = True) -> Tensor:

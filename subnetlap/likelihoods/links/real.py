@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ class Normal(NamedTuple):
 
     def widened(self, novelty: Tensor, by: Adjustment) -> "Normal":
         """With the epistemic variance that calibration gives inputs of this novelty."""
-        variance = by.widened(self.epistemic_variance, self.noise_variance, novelty)
+        total = self.epistemic_variance + self.noise_variance
+        variance = self.epistemic_variance + (by.widening(novelty).square() - 1) * total
         return Normal(self.mean, variance, self.noise_variance)
 
     def log_prob(self, values: Tensor) -> Tensor:
@@ -56,12 +57,18 @@ class GaussianLink(Link):
     allowance = FOR_REAL_TARGETS
 
     noise: GaussianNoise
+    noise_std: Tensor | None = None  # a module's copy of `noise.std`
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"noise_std": self.noise.std}
+
+    def with_tensors(self, tensors: dict[str, Tensor]) -> Self:
+        return type(self)(self.log_prob, self.noise, tensors["noise_std"])
 
     def from_moments(
         self, f: Tensor, variances: Tensor, statistics: Fields, layout: OutputLayout
     ) -> Fields:
-        deviations = self.noise.factor * self.noise.folded_pattern(layout, f.device)
-        return Normal(f, variances, deviations.square().expand_as(f)).fields(layout)
+        return Normal(f, variances, self._deviations(f, layout).square()).fields(layout)
 
     def log_predictive(
         self, f: Tensor, covariance: Tensor, y: Tensor, quadrature: Quadrature
@@ -72,8 +79,7 @@ class GaussianLink(Link):
     def calibrated(
         self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, layout: OutputLayout
     ) -> Fields:
-        pattern = self.noise.folded_pattern(layout, f.device).expand_as(f)
-        return self._calibrated(f, spread, novelty, by, pattern).fields(layout)
+        return self._calibrated(f, spread, novelty, by, self._deviations(f, layout)).fields(layout)
 
     def calibrated_log_prob(
         self,
@@ -84,19 +90,28 @@ class GaussianLink(Link):
         y: Tensor,
         quadrature: Quadrature,
     ) -> Tensor:
-        return self._calibrated(f, spread, novelty, by, y[..., 1:]).log_prob(y[..., :1]).sum()
+        deviations = self.noise.factor * y[..., 1:]
+        return self._calibrated(f, spread, novelty, by, deviations).log_prob(y[..., :1]).sum()
+
+    def _deviations(self, f: Tensor, layout: OutputLayout) -> Tensor:
+        """Those of the noise, shaped like f."""
+        if self.noise_std is not None:
+            return layout.fold(self.noise_std.expand(f.shape[0], *layout.shape))
+        return (self.noise.factor * self.noise.folded_pattern(layout, f.device)).expand_as(f)
 
     def _calibrated(
-        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, pattern: Tensor
+        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, deviations: Tensor
     ) -> Normal:
         # Calibration sets a free noise itself, and scales a head's in the predictions alone.
-        factor = self.noise.factor if self.noise.is_free else by.scale
-        return Normal(f, spread[..., 0], (factor * pattern).square()).widened(novelty, by)
+        if not self.noise.is_free:
+            deviations = by.scale * deviations
+        return Normal(f, spread[..., 0], deviations.square()).widened(novelty, by)
 
 
 class HeteroscedasticLink(Link):
     """For outputs that hold D means and then D log-variances."""
 
+    ignores_correlations = True
     allowance = FOR_REAL_TARGETS
 
     def from_moments(

@@ -5,7 +5,24 @@ import math
 import torch
 from torch import Tensor
 
+from ...support.pieces import in_pieces
+
 _BLOCK_ELEMENTS = 2**19  # of sampled logits at once on a CPU, to stay in the cache
+
+
+def mean_softmax(logits: Tensor, root: Tensor, points: Tensor) -> Tensor:
+    """`average_softmax` with no logarithm and no entropy, which is quicker and can be traced."""
+
+    def of_rows(centre: Tensor, factor: Tensor) -> Tensor:
+        return (factor @ points + centre).softmax(dim=1).mean(dim=2)
+
+    row_elements = 2 * logits.shape[1] * points.shape[1]
+    return in_pieces(of_rows, row_elements, _centres(logits, points), root.to(points.dtype))
+
+
+def _centres(logits: Tensor, points: Tensor) -> Tensor:
+    """(n, C, 1) in the points' dtype, shifted first so that a narrow dtype keeps their gaps."""
+    return (logits - logits.amax(dim=1, keepdim=True)).to(points.dtype).unsqueeze(2)
 
 
 def average_softmax(
@@ -15,7 +32,7 @@ def average_softmax(
 
     `logits` is (n, C), `root` (n, C, D) and `points` (D, count).
     """
-    logits = (logits - logits.amax(dim=1, keepdim=True)).to(points.dtype).unsqueeze(2)
+    logits = _centres(logits, points)
     width = logits.shape[1]
     count = points.shape[1]
     budget = _BLOCK_ELEMENTS * (1 if logits.is_cpu else 32)

@@ -1,6 +1,6 @@
 """What `Laplace.calibrate` found for predictions with no backward pass."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Self
 
 from ...likelihoods.links.adjustment import Adjustment
@@ -15,7 +15,7 @@ _STEM = f"novelty.{_KEY}."
 
 @dataclass(frozen=True, eq=False)
 class ForwardOnly:
-    """Layers go by the positions of their weights among the model's parameters."""
+    """The calibration for `backward=False`. A layer goes by its weight's position in the model."""
 
     layers: tuple[int, ...]  # whose inputs are scored
     last: int | None  # whose variance stands in for the posterior's, if one gives the outputs
@@ -25,19 +25,22 @@ class ForwardOnly:
     novelty: Novelty
 
     def saved(self) -> Saved:
-        own = {"layers": self.layers, "last": self.last, "ridge": self.ridge, "noise": self.noise}
+        """Its part of a file."""
         novelty = Novelty.saved(self.novelty)
+        own = {"layers": self.layers, "last": self.last, "ridge": self.ridge, "noise": self.noise}
         tensors = {_STEM + name: tensor for name, tensor in novelty.tensors.items()}
         return Saved({_KEY: {**own, **asdict(self.adjustment), **novelty.header}}, tensors)
 
     @classmethod
     def restore(cls, saved: Saved, state: FitState) -> Self | None:
-        if (header := saved.header.get(_KEY)) is None:
+        """The one in a file, if it has one. A KeyError says that it does not fit the `state`."""
+        header = saved.header.get(_KEY)
+        if header is None:
             return None
-        layers, last = tuple(header["layers"]), header["last"]
+        layers = tuple(header["layers"])
         known = {None, *(part.position for part in parts_of(state.subnet) if len(part.shape) > 1)}
-        if not layers or not known.issuperset([*layers, last]):
+        if not layers or not known.issuperset([*layers, header["last"]]):
             raise KeyError(_KEY)
-        by = Adjustment(*(float(header[each.name]) for each in fields(Adjustment)))
+        by = Adjustment(float(header["scale"]), float(header["onset"]), float(header["strength"]))
         novelty = Novelty.restore(Saved(header, saved.under(_STEM).tensors), state.curvature.device)
-        return cls(layers, last, float(header["ridge"]), float(header["noise"]), by, novelty)
+        return cls(layers, header["last"], header["ridge"], header["noise"], by, novelty)

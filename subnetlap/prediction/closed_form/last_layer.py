@@ -6,129 +6,117 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...errors import UnsupportedModelError
-from ...likelihoods.base import FoldedLikelihood
+from ...likelihoods.links.base import Link
 from ...model.layout import OutputLayout
-from ...structures.last_layer import ClosedForm, OutputCovariances, log_sizes
+from ...structures.kron.inputs import log_sizes
+from ...structures.last_layer.base import ClosedForm, OutputCovariances, Reads
 from ...support.buffers import Constants
 from ...support.devices import to_float64
 from ...support.pieces import in_pieces
-from .tail import Trace
+from .steps import Trace
+from .tail import LastLayerPass, NotLastLayer
 
 
 class Moments(NamedTuple):
-    """In float64, under R priors."""
+    """The second moments of folded outputs under R priors, in float64."""
 
     variances: Tensor  # (R, batch, positions, width); for a softmax, under the first prior alone
-    sizes: Tensor | None  # (R, batch, positions, 1, 1): the traces of the likelihood's spreads
-    covariance: Tensor | None = None  # (batch × positions, width, width), under the first prior
-    score: Tensor | None = None  # (batch, 1, 2), as `Covariance.input_scores`
+    traces: Tensor  # (R, batch, positions, 1, 1), of the link's spreads
+    covariance: Tensor | None = None  # (batch, positions, width, width), under the first prior
+    lengths: Tensor | None = None  # (n, 2), of the features that the outputs came from
 
     @staticmethod
     def of_certain(f: Tensor, priors: int) -> "Moments":
-        """For outputs whose last layer is not in the posterior."""
+        """The moments of outputs whose last layer is not in the posterior."""
         zeros = torch.zeros_like(f).expand(priors, -1, -1, -1)
         return Moments(zeros, zeros[..., :1, None])
 
-    def spreads(self, likelihood: FoldedLikelihood, priors: slice = slice(None)) -> Tensor:
-        """No calibrated link reads the entries off the diagonal, which are left at zero."""
-        if likelihood.link.is_softmax or self.variances.shape[3] == 1:
-            assert self.sizes is not None
-            return self.sizes[priors]
+    def spreads(self, link: Link, priors: slice = slice(None)) -> Tensor:
+        """The link's spreads, with zeros for the entries off the diagonal, which it ignores."""
+        if link.is_softmax or self.variances.shape[3] == 1:
+            return self.traces[priors]
         return self.variances[priors].diag_embed()
+
+    def layer_scores(self) -> Tensor | None:
+        """The layer's scores (batch, 1, 2) for novelty, if its input factor is known."""
+        if self.lengths is None:
+            return None
+        return log_sizes(self.lengths.reshape(self.variances.shape[1], 1, -1, 2).mean(dim=2))
 
 
 class LastLayerReader(Constants):
-    def __init__(self, head: ClosedForm, units: int, in_order: bool) -> None:
-        """`in_order`: whether the classes at a position are all the layer's units, as they come."""
+    """Carries a closed form's covariances through the steps that follow the layer.
+
+    `in_order` says that the classes at a position are all the layer's `units`, as they come.
+    """
+
+    def __init__(self, form: ClosedForm, units: int, in_order: bool) -> None:
         super().__init__()
-        self.head, self.units, self.in_order = head, units, in_order
+        self.form = form
+        self.units = units
+        self.in_order = in_order
 
     def forward(
-        self,
-        rows: Tensor,
-        trace: Trace,
-        f: Tensor,
-        layout: OutputLayout,
-        likelihood: FoldedLikelihood,
-        *,
-        sizes: bool = True,
-        covariance: bool = False,
-        score: bool = False,
+        self, shown: LastLayerPass, layout: OutputLayout, link: Link, *, matrix: bool = False
     ) -> Moments:
-        features = features_of(rows)
-        places, slopes = _folded(trace, layout, features.device)
-        if trace.normalised is not None and not (
-            likelihood.link.is_softmax and trace.normalised == layout.axis
-        ):
-            raise UnsupportedModelError("a log-softmax comes after it, and not over its classes")
-        if self.head.needs_plain_logits and not (
-            trace.is_untouched and places is None and layout.width == self.units
-        ):
-            raise UnsupportedModelError(
+        """The outputs' moments. With `matrix`, a softmax's include the covariance."""
+        trace = shown.trace
+        require_log_softmax_over_classes(trace, layout, link)
+        if self.form.reads is Reads.GAPS and not are_plain_logits(trace, layout, self.units):
+            raise NotLastLayer(
                 "Other steps follow the last layer for this input than for the module's example. "
                 "Pass an input like this one as to_module(example=), or use predict."
             )
-        if likelihood.link.is_softmax:
-            probed = likelihood.link.contrast_count(layout.width) + 1 if sizes else 0
-            wanted = probed, covariance, trace.normalised is not None
-            variances, traces, matrices, sums = self._of_classes(
-                features, places, slopes, f, *wanted
-            )
-        else:
-            variances, traces, matrices, sums = self._of_outputs(features, places, slopes, f)
-        if not score or sums is None:
-            return Moments(variances, traces, matrices)
-        means = sums.reshape(f.shape[0], 1, -1, 2).mean(dim=2)
-        return Moments(variances, traces, matrices, log_sizes(means))
-
-    def _of_outputs(
-        self, features: Tensor, places: Tensor | None, slopes: Tensor | None, f: Tensor
-    ) -> tuple[Tensor, Tensor, None, Tensor | None]:
-        variances, sums = in_pieces(self._variances, self.head.row_elements, features)
+        if link.is_softmax:
+            return self.by_position(shown, layout, link.contrast_count(layout.width), matrix)
+        features, places, slopes = _folded(shown, layout)
+        variances, lengths = in_pieces(self._variances, self.form.row_elements, features)
         variances = variances.transpose(0, 1).flatten(1)
         if places is not None:
             variances = variances[:, places.flatten()]
-            sums = None if sums is None else sums[places.flatten() // self.units]
-        variances = variances.reshape(-1, *f.shape)
-        variances = variances if slopes is None else variances * slopes.square()
-        return variances, variances.sum(dim=3)[..., None, None], None, sums
+            lengths = None if lengths is None else lengths[places.flatten() // self.units]
+        variances = variances.reshape(-1, trace.tensor.shape[0], layout.positions, layout.width)
+        if slopes is not None:
+            variances = variances * slopes.square()
+        return Moments(variances, variances.sum(dim=3)[..., None, None], lengths=lengths)
 
-    def _variances(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
-        covariances = self.head(features)
-        return covariances.variances().transpose(0, 1), covariances.sums
+    def by_position(
+        self, shown: LastLayerPass, layout: OutputLayout, contrasts: int, matrix: bool
+    ) -> Moments:
+        """The moments where each position's outputs come from one row, and NaN where they do not.
 
-    def _of_classes(
-        self,
-        features: Tensor,
-        places: Tensor | None,
-        slopes: Tensor | None,
-        f: Tensor,
-        probed: int,
-        matrix: bool,
-        normalised: bool,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        width, units = f.shape[2], None
-        if places is None and (width != self.units or not self.in_order):
+        The traces are along so many `contrasts` between the largest outputs.
+        """
+        f = layout.fold(to_float64(shown.trace.tensor))
+        features, places, slopes = _folded(shown, layout)
+        if places is None and layout.width != self.units:
             places = torch.arange(f.numel(), device=f.device).view(f.shape)
+        units = None
         if places is not None:
             features, units = self._picked(features, places.flatten(0, 1))
-        elements = self.head.row_elements + (matrix or normalised) * 2 * width * self.units
-        read = partial(self._classes, probed=probed, matrix=matrix, normalised=normalised)
-        slopes = None if slopes is None else slopes.flatten(0, 1)
-        variances, sizes, covariance, sums = in_pieces(
+        if slopes is not None:
+            slopes = slopes.flatten(0, 1)
+        is_normalised = shown.trace.log_softmax_axis is not None
+        elements = self.form.row_elements
+        if matrix or is_normalised:
+            elements += 2 * layout.width * self.units
+        read = partial(self._of_rows, contrasts=contrasts, matrix=matrix, normalised=is_normalised)
+        variances, traces, covariance, lengths = in_pieces(
             read, elements, features, f.flatten(0, 1), units, slopes
         )
-        sizes = None if sizes is None else sizes.T.reshape(-1, f.shape[0], f.shape[1], 1, 1)
-        return variances.reshape(1, *f.shape), sizes, covariance, sums
+        if covariance is not None:
+            covariance = covariance.reshape(*f.shape, layout.width)
+        traces = traces.T.reshape(-1, f.shape[0], f.shape[1], 1, 1)
+        return Moments(variances.reshape(1, *f.shape), traces, covariance, lengths)
+
+    def _variances(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
+        covariances = self.form(features)
+        return covariances.variances().transpose(0, 1), covariances.lengths
 
     def _picked(self, features: Tensor, places: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The row of each position, and its units. NaN if a position has not one row's alone.
-
-        The example that the module was made with had. A traced program cannot raise for another.
-        """
+        """The row of each position, and its units. A traced program cannot raise, and gives NaN."""
         if self.in_order and places.shape[1] != self.units:
-            raise UnsupportedModelError(
+            raise NotLastLayer(
                 f"The outputs have {places.shape[1]} classes, where the last layer has "
                 f"{self.units}. Give the inputs the axes that they had in the fit, or use predict."
             )
@@ -142,64 +130,76 @@ class LastLayerReader(Constants):
         features = features[rows].masked_fill(strays.any(dim=1, keepdim=True), torch.nan)
         return features, None if self.in_order else units.clamp(0, self.units - 1)
 
-    def _classes(
+    def _of_rows(
         self,
         features: Tensor,
         f: Tensor,
         units: Tensor | None,
         slopes: Tensor | None,
-        probed: int,
+        contrasts: int,
         matrix: bool,
         normalised: bool,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        every: OutputCovariances = self.head(features)
-        sums, sizes = every.sums, None
-        every = every if units is None else every.of_units(units)
-        if probed:
-            sizes = _gap_variances(every, f, slopes, probed).T
-        first = every.of_first_prior()
-        if slopes is not None and (matrix or normalised):
-            first, slopes = first.scaled(slopes), None
-        # The links take off a shift common to all classes, which is all that a log-softmax adds.
-        covariance = first.first_matrix() if matrix else None
-        variances = first.centred_variances(f.exp()) if normalised else first.variances()
-        variances = variances[0] if slopes is None else variances[0] * slopes.square()
-        return variances, sizes, covariance, sums
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The fields of `Moments`, with the rows on axis 0."""
+        covariances: OutputCovariances = self.form(features)
+        lengths = covariances.lengths
+        if units is not None:
+            covariances = covariances.of_units(units)
+        traces = _gap_variances(covariances, f, slopes, contrasts).T
+        first = covariances.of_first_prior()
+        variances = first.variances()[0]
+        if slopes is not None:
+            variances = variances * slopes.square()
+        covariance = first.scaled(slopes).first_matrix() if matrix else None
+        if normalised:  # a log-softmax takes off the mean that its probabilities weight
+            shares = f.exp()
+            variances = first.scaled(slopes).centred_variances(shares)[0]
+            if covariance is not None:
+                covariance = covariance - shares.unsqueeze(1) @ covariance
+                covariance = covariance - covariance @ shares.unsqueeze(2)
+        return variances, traces, covariance, lengths
 
 
-def features_of(rows: Tensor) -> Tensor:
-    """(n, inputs) -> (n, inputs + 1) in float64, as a `ClosedForm` takes them."""
-    return torch.constant_pad_nd(to_float64(rows), (0, 1), 1.0)
+def moments_suffice(link: Link, layout: OutputLayout) -> bool:
+    """Whether `Moments` hold all that the link reads, if a position of `layout` is one block."""
+    return layout.width == 1 or link.is_softmax or link.ignores_correlations
 
 
-def classes_are_in_order(trace: Trace, layout: OutputLayout, units: int) -> bool:
-    """For an example; this reads values."""
-    places = layout.fold(trace.all_places())
-    order = torch.arange(units, device=places.device)
-    return layout.width == units and bool((places % units == order).all())
+def are_plain_logits(trace: Trace, layout: OutputLayout, units: int) -> bool:
+    """Whether the classes at each position are the layer's results, untouched."""
+    return trace.is_untouched and layout.axis == len(layout.shape) and layout.width == units
+
+
+def require_log_softmax_over_classes(trace: Trace, layout: OutputLayout, link: Link) -> None:
+    """Raise NotLastLayer for a log-softmax that couples outputs which the link takes apart."""
+    axis = trace.log_softmax_axis
+    if axis is not None and not (link.is_softmax and axis == layout.axis):
+        raise NotLastLayer("log_softmax comes after it")
 
 
 def _gap_variances(
-    every: OutputCovariances, f: Tensor, slopes: Tensor | None, count: int
+    covariances: OutputCovariances, f: Tensor, slopes: Tensor | None, contrasts: int
 ) -> Tensor:
-    """(R, n): the mean variance of a gap between two of the `count` likeliest classes."""
-    if every.centred_total is not None:
-        return every.centred_total * (2 / (count - 1))
-    if count < f.shape[1]:
-        top = f.topk(count, dim=1).indices
-        every, slopes = every.of_units(top), None if slopes is None else slopes.gather(1, top)
-    every = every if slopes is None else every.scaled(slopes)
-    return every.centred_variances().sum(dim=2) * (2 / (count - 1))
+    """(R, n): the mean variance of a gap between two of the `contrasts` + 1 likeliest classes."""
+    if covariances.centred_total is not None:
+        return covariances.centred_total * (2 / contrasts)
+    if contrasts + 1 < f.shape[1]:
+        top = f.topk(contrasts + 1, dim=1).indices
+        covariances = covariances.of_units(top)
+        slopes = None if slopes is None else slopes.gather(1, top)
+    return covariances.scaled(slopes).centred_variances().sum(dim=2) * (2 / contrasts)
 
 
 def _folded(
-    trace: Trace, layout: OutputLayout, device: torch.device
-) -> tuple[Tensor | None, Tensor | None]:
-    """Places and slopes, (batch, positions, width)."""
-    places, slopes = trace.places, trace.slopes
-    if places is None and layout.axis and layout.axis != len(layout.shape):
-        places = trace.all_places()
-    return (
-        None if places is None else layout.fold(places).to(device),
-        None if slopes is None else layout.fold(slopes),
-    )
+    shown: LastLayerPass, layout: OutputLayout
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The features as a `ClosedForm` takes them, and the trace's places and slopes, folded."""
+    features = torch.constant_pad_nd(to_float64(shown.rows), (0, 1), 1.0)
+    _, places, slopes, _ = shown.trace
+    if layout.axis and layout.axis != len(layout.shape):
+        places = shown.trace.all_places()
+    if places is not None:
+        places = layout.fold(places).to(features.device)
+    if slopes is not None:
+        slopes = layout.fold(slopes).to(features.device)
+    return features, places, slopes

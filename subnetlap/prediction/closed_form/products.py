@@ -1,24 +1,25 @@
 """Recognising the torch functions that multiply an input by a layer's weight."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...jacobians.outer import MatrixForm
+from ...model.interceptor import Args, Kwargs, TorchFunction
 
+_ATTENTION = "multi_head_attention_forward"
 _CONVOLUTIONS = {"conv1d": F.conv1d, "conv2d": F.conv2d, "conv3d": F.conv3d}
-_CONVOLVED = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_USUAL_OPTIONS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_MATRIX_PRODUCTS = ("matmul", "__matmul__", "mm")
 _PARAMETERS = {
     "linear": ("input", "weight", "bias"),
     "addmm": ("bias", "input", "weight"),
-    "matmul": ("input", "weight"),
-    "__matmul__": ("input", "weight"),
-    "mm": ("input", "weight"),
-    "multi_head_attention_forward": ("query", "key", "value", "width", "heads", "weight"),
-    **dict.fromkeys(_CONVOLUTIONS, _CONVOLVED),
+    _ATTENTION: ("query", "key", "value", "width", "heads", "weight"),
+    **dict.fromkeys(_MATRIX_PRODUCTS, ("input", "weight")),
+    **dict.fromkeys(_CONVOLUTIONS, ("input", "weight", "bias", *_USUAL_OPTIONS)),
 }
 
 
@@ -29,20 +30,22 @@ class Product(NamedTuple):
     inputs: Tensor
     weight: Tensor
     bias: Tensor | None
-    options: dict[str, Any]  # a convolution's
+    options: Kwargs  # a convolution's, where they are not the usual ones
 
     @property
     def is_convolution(self) -> bool:
+        """Whether the inputs' and results' channels are on axis 1, and not on the last."""
         return self.name in _CONVOLUTIONS
 
     @property
-    def gives_result(self) -> bool:
-        """Whether the function returns this product, and does not go on with it."""
-        return self.name != "multi_head_attention_forward"
+    def can_be_last(self) -> bool:
+        """Whether the function returns this product, and every unit reads all of the inputs."""
+        return self.name != _ATTENTION and "groups" not in self.options
 
     @property
     def form(self) -> MatrixForm:
-        inputs_first = self.name in ("addmm", "matmul", "__matmul__", "mm")
+        """How the weight is laid out as a matrix."""
+        inputs_first = self.name == "addmm" or self.name in _MATRIX_PRODUCTS
         return MatrixForm(tuple(self.weight.shape), inputs_first, self.options.get("groups", 1))
 
     def convolved(self, inputs: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
@@ -51,41 +54,42 @@ class Product(NamedTuple):
         return convolve(inputs, kernel, bias, **self.options)
 
     def rows(self) -> Tensor:
-        """(positions of all examples, inputs), in the order of `MatrixForm`."""
+        """The inputs as (positions of all examples, inputs), in the order of `MatrixForm`."""
         if not self.is_convolution:
-            inputs = self.inputs
-            return inputs if inputs.ndim == 2 else inputs.reshape(-1, inputs.shape[-1])
+            return self.inputs.reshape(-1, self.inputs.shape[-1])
         channels, *kernel = self.weight.shape[1:]
         width = self.weight.numel() // self.weight.shape[0]
-        eye = torch.eye(width, dtype=self.inputs.dtype, device=self.inputs.device)
         patches = self.inputs
         if width > channels or self.options:
+            eye = torch.eye(width, dtype=patches.dtype, device=patches.device)
             picks = eye.view(width, *kernel, channels).movedim(-1, 1)
-            patches = self.convolved(patches, picks, None)
+            patches = self.convolved(patches, picks, bias=None)
         return patches.movedim(1, -1).reshape(-1, width)
 
 
-def product_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Product | None:
+def name_of(func: TorchFunction) -> str:
+    """A torch function's name, which not every callable has."""
+    return getattr(func, "__name__", "")
+
+
+def product_of(name: str, args: Args, kwargs: Kwargs) -> Product | None:
+    """The product that this call of a torch function makes, if it makes one."""
     if name not in _PARAMETERS:
         return None
-    given = {**dict(zip(_PARAMETERS[name], args, strict=False)), **kwargs}
-    weight = given.get("weight")
+    named = {**dict(zip(_PARAMETERS[name], args, strict=False)), **kwargs}
+    weight = named.get("weight")
     if not isinstance(weight, Tensor):
         return None
-    if name == "multi_head_attention_forward":
-        return Product(name, given["query"].transpose(0, 1), weight, None, {})
+    if name == _ATTENTION:
+        return Product(name, named["query"].transpose(0, 1), weight, bias=None, options={})
     if name in _CONVOLUTIONS:
-        options = {key: given[key] for key in _CONVOLVED[3:] if not _is_usual(key, given.get(key))}
-        batched = given["input"].ndim == weight.ndim
-        return (
-            Product(name, given["input"], weight, given.get("bias"), options) if batched else None
-        )
-    if weight.ndim != 2 or "alpha" in given or "beta" in given:
-        return None
-    return Product(name, given["input"], weight, given.get("bias"), {})
+        is_plain = named["input"].ndim == weight.ndim  # and so has a batch axis
+    else:
+        is_plain = weight.ndim == 2 and "alpha" not in named and "beta" not in named
+    options = {key: named[key] for key in _USUAL_OPTIONS if not _is_usual(key, named.get(key))}
+    return Product(name, named["input"], weight, named.get("bias"), options) if is_plain else None
 
 
-def _is_usual(option: str, value: Any) -> bool:
-    usual = 0 if option == "padding" else 1
+def _is_usual(option: str, value: object) -> bool:
     values = value if isinstance(value, (tuple, list)) else [value]
-    return value is None or all(each == usual for each in values)
+    return value is None or all(entry == _USUAL_OPTIONS[option] for entry in values)

@@ -1,0 +1,240 @@
+"""The predictor for a posterior that lies in a last layer. It takes no backward pass."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ...data.batches import Batch
+from ...errors import SubnetlapError, TooLargeError
+from ...jacobians.differentiator import Session
+from ...jacobians.planning.sizes import RowRequest
+from ...likelihoods.links.base import Link
+from ...model.layout import OutputLayout
+from ...novelty.features import is_flat
+from ...posterior.linearisation import Linearisation, linearise, require_finite
+from ...posterior.state import FitState
+from ...structures.base import Covariance
+from ...structures.last_layer.base import ClosedForm, FormSpec, Priors
+from ...structures.last_layer.forms import closed_form_of, priors_of
+from ...subnet import parts_of
+from ...support import budget
+from ...support.devices import is_out_of_memory, to_float64
+from ..bases import AllOutputs
+from ..exact import ExactPredictor
+from ..predictor import CovarianceRoom, Measurement, Predicted, Predictor, Wanted
+from .finding import find_last_layer
+from .last_layer import LastLayerReader, moments_suffice
+from .reading import Reading
+from .summary import Summary, priors_for, tolerance
+from .tail import LastLayerPass, NotLastLayer
+
+# With fewer outputs in a group, the exact predictor's backward passes cost less than the set-up.
+# The choice never depends on earlier calls, so that a repeated call gives the very same numbers.
+_FEWEST_OUTPUTS = 1000
+_MOST_FACTORISED = 256  # a matrix of this order takes a few milliseconds
+
+# The set-up for `predict` lives as long as the posterior. Heads share a covariance, and its tables.
+_FORMS: WeakKeyDictionary[Covariance, dict[Hashable, ClosedForm]] = WeakKeyDictionary()
+_READERS: WeakKeyDictionary[FitState, dict[Hashable, LastLayerReader | None]] = WeakKeyDictionary()
+
+Result = TypeVar("Result", Predicted, Measurement)
+
+
+@dataclass(eq=False)
+class ClosedFormPredictor(Predictor):
+    """Reads the variance off the last layer's inputs, once one example has matched the exact route.
+
+    It leaves small groups to the exact predictor, and all examples from the first on for which the
+    closed form does not hold.
+    """
+
+    _has_failed: bool = field(default=False, init=False)
+
+    @staticmethod
+    def suits(session: Session, link: Link, layout: OutputLayout, group: Batch) -> bool:
+        """Whether the closed form may hold for a group and be quicker, before any pass is made."""
+        if len(session.parts) > 2 or session.differentiable or session.shift is not None:
+            return False
+        # A lone example of a new length has had its pass, which the exact predictor goes on from.
+        outputs = len(group) * math.prod(layout.shape) if len(group) > 1 else layout.width
+        return outputs >= _FEWEST_OUTPUTS and not group.is_whole and moments_suffice(link, layout)
+
+    def predict(self, groups: Iterable[Batch], wanted: Wanted) -> Iterator[Predicted]:
+        room = CovarianceRoom(wanted.covariance, self.session.dtype)
+        quadrature = wanted.quadrature(self.session.dtype)
+        spec = self._spec(priors_for(self.state, self.calibration))
+        readers = _READERS.setdefault(self.state, {})
+        for batch in groups:
+            group = linearise(self.session, self.state.spec, batch)
+            basis = AllOutputs.of(group, room, quadrature)
+            reader = None
+            matrix_bytes = 0
+            if self._may_read(group):
+                if spec not in readers:
+                    forms = _FORMS.setdefault(self.state.covariance, {})
+                    readers[spec] = self._tried_reader(group, spec, forms)
+                reader = readers[spec]
+                if basis.keeps_covariance or not self.uses_calibrated_link(wanted):
+                    matrix_bytes = basis.request(row_bytes=0, priors=3).example_bytes
+            read = partial(self._predicted, basis, wanted)
+            as_decided = replace(wanted, covariance=basis.keeps_covariance)
+            fall_back = partial(self._exact().predict, wanted=as_decided)
+            yield from self._results(group, reader, matrix_bytes, read, fall_back)
+
+    def measure(self, groups: Iterable[Batch], ridges: Tensor) -> Iterator[Measurement]:
+        spec = self._spec(tuple((ridge, 1.0) for ridge in ridges.tolist()))
+        tried = None
+        for batch in groups:
+            group = linearise(self.session, self.state.spec, batch)
+            reader = None
+            if self._may_read(group):
+                reader = tried = tried or self._tried_reader(group, spec, forms={})
+            self._has_failed |= tried is None
+            spread_bytes = 32 * len(ridges) * group.layout.positions * group.layout.width
+            fall_back = partial(self._exact().measure, ridges=ridges)
+            for result in self._results(group, reader, spread_bytes, self._measured, fall_back):
+                # Either all of the measurements have rows, or none has.
+                yield result if tried is None else result._replace(rows=None)
+                del result
+
+    def _results(
+        self,
+        group: Linearisation,
+        reader: LastLayerReader | None,
+        example_bytes: int,
+        read: Callable[[Linearisation, LastLayerReader, LastLayerPass], Result],
+        fall_back: Callable[[list[Batch]], Iterator[Result]],
+    ) -> Iterator[Result]:
+        """Go through a group, whose results take `example_bytes` each beyond the reader's own."""
+        if reader is None:
+            yield from fall_back([group.batch])
+            return
+        rows = math.ceil(math.prod(group.layout.shape) / reader.units)
+        example_bytes += rows * (8 * reader.form.row_elements + 256 * reader.units)
+        step = self.session.chunk_examples(group.batch, RowRequest(1, example_bytes=example_bytes))
+        for start in range(0, len(group.batch), step):
+            chunk = group[start : start + step]
+            try:
+                result = read(chunk, reader, self._guarded_pass(chunk))
+            except (NotLastLayer, RuntimeError) as error:
+                if not isinstance(error, NotLastLayer) and not is_out_of_memory(error):
+                    raise
+                break
+            yield result
+        else:
+            return
+        self._has_failed = True
+        yield from fall_back([group.batch[start:]])
+
+    def _predicted(
+        self,
+        basis: AllOutputs,
+        wanted: Wanted,
+        chunk: Linearisation,
+        reader: LastLayerReader,
+        shown: LastLayerPass,
+    ) -> Predicted:
+        summary = Summary(chunk.likelihood, chunk.likelihood.link, basis.quadrature, None, reader)
+        if self.calibration is not None:
+            summary = summary._replace(novelty=self.calibration.novelty)
+            if self.uses_calibrated_link(wanted):
+                summary = summary._replace(by=self.calibration.adjustment)
+        blocks = basis.layout if basis.keeps_covariance else None
+        fields = summary.fields(shown.trace.tensor, chunk.layout, shown, blocks=blocks)
+        _require_whole_rows(fields.get("covariance", fields["variance"]), chunk, reader, shown)
+        return Predicted(chunk, fields)
+
+    def _measured(
+        self, chunk: Linearisation, reader: LastLayerReader, shown: LastLayerPass
+    ) -> Measurement:
+        link = chunk.likelihood.link
+        moments = reader(shown, chunk.layout, link)
+        _require_whole_rows(moments.traces, chunk, reader, shown)
+        outputs = chunk.layout.fold(shown.trace.tensor)
+        return Measurement(
+            group=chunk,
+            outputs=outputs,
+            spreads=moments.spreads(link).movedim(0, 2),
+            layer_scores=moments.layer_scores() if is_flat(chunk.layout) else None,
+            novelty_outputs=to_float64(outputs),
+        )
+
+    def _guarded_pass(self, chunk: Linearisation) -> LastLayerPass:
+        session = self.session
+        batch = chunk.batch.map(Tensor.detach).to(session.device)
+        reading = Reading([session.sandbox.constants[part.position] for part in session.parts])
+        outputs = session.sandbox.run(batch, reading.handle)
+        shown = reading.tail.finish(outputs)
+        if is_flat(chunk.layout) and len(shown.rows) != len(batch):
+            raise NotLastLayer("only a backward pass shows which of its positions count")
+        if not session.examples_stand_alone(batch, outputs, session.profile(batch)):
+            raise NotLastLayer("the model branches on its values")
+        if batch.targets is not None:
+            require_finite(outputs, batch)
+        return shown._replace(trace=shown.trace._replace(tensor=outputs.detach()))
+
+    def _tried_reader(
+        self, group: Linearisation, spec: FormSpec, forms: dict[Hashable, ClosedForm]
+    ) -> LastLayerReader | None:
+        """A reader that has given the exact spreads for the group's first example, if any has.
+
+        That catches what a forward pass cannot see, such as a custom derivative.
+        """
+        example = group[:1]
+        batch = example.batch.to(self.session.device)
+        parts = parts_of(self.state.subnet)
+        try:
+            found = find_last_layer(self.state, self.session.sandbox, batch, parts)
+            key = spec, found.layer.form
+            if key not in forms:
+                forms[key] = closed_form_of(self.state.covariance, found.layer, spec)
+            reader = found.reader(forms[key])
+            measured = self._measured(example, reader, self._guarded_pass(example))
+        except (NotLastLayer, TooLargeError):
+            return None
+        ridges, scales = priors_of(self.state.covariance, spec)
+        with suppress(SubnetlapError):  # the exact predictor says so again, if it matters
+            (exact,) = self._exact().measure([example.batch], ridges)
+            exact_traces = _traces(exact) / scales
+            most = tolerance(self.session.profile(batch).rounding) * exact_traces.amax(dim=0)
+            if bool(((_traces(measured) - exact_traces).abs() <= most).all()):
+                return reader
+        return None
+
+    def _may_read(self, group: Linearisation) -> bool:
+        suits = self.suits(self.session, group.likelihood.link, group.layout, group.batch)
+        return suits and not self._has_failed and not self.session.profile(group.batch).branches
+
+    def _spec(self, priors: Priors | None) -> FormSpec:
+        most_bytes = budget.WEIGHT_COPIES.of(self.session.memory_limit)  # as no engine runs
+        return FormSpec(
+            priors=priors,
+            dtype=torch.float64,
+            most_bytes=most_bytes,
+            most_factorised=_MOST_FACTORISED,
+        )
+
+    def _exact(self) -> ExactPredictor:
+        return ExactPredictor(self.session, self.state, self.calibration)
+
+
+def _traces(measured: Measurement) -> Tensor:
+    """Those of one example's spreads, (positions, ridges)."""
+    return measured.spreads[0].diagonal(dim1=2, dim2=3).sum(dim=2)
+
+
+def _require_whole_rows(
+    values: Tensor, chunk: Linearisation, reader: LastLayerReader, shown: LastLayerPass
+) -> None:
+    """Refuse the NaN that a reader gives where a position's outputs come from several rows."""
+    shape = chunk.layout.shape
+    has_units_last = shape[-1:] == (reader.units,) and chunk.layout.axis in (None, len(shape))
+    if not (has_units_last and shown.trace.places is None) and bool(values.isnan().any()):
+        raise NotLastLayer("some outputs that share a covariance come from several of its rows")

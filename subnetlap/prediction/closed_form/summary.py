@@ -1,0 +1,117 @@
+"""From what a forward pass showed, to the fields of a prediction."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...likelihoods.base import FoldedLikelihood
+from ...likelihoods.links.adjustment import Adjustment
+from ...likelihoods.links.base import Fields, Link
+from ...likelihoods.links.quadrature import Quadrature
+from ...model.layout import OutputLayout
+from ...novelty.combined import Novelty
+from ...novelty.features import NoveltyFeatures, as_field, is_flat, share_of_prior
+from ...posterior.state import FitState
+from ...structures.last_layer.base import Priors
+from ...support.devices import to_float64
+from ..calibration import Calibration
+from .last_layer import LastLayerReader, Moments
+from .tail import LastLayerPass
+
+
+class Summary(NamedTuple):
+    """Puts together the variance, then novelty, then the link.
+
+    With a `novelty`, the reader's priors are the posterior's and the two that novelty compares.
+    Without, they are the posterior's and the prior alone.
+    """
+
+    likelihood: FoldedLikelihood
+    link: Link
+    by: Adjustment | Quadrature  # for the calibrated link, or for the plain one
+    novelty: Novelty | None
+    reader: LastLayerReader | None  # None if the last layer is not in the posterior
+
+    def fields(
+        self,
+        outputs: Tensor,
+        layout: OutputLayout,
+        shown: LastLayerPass | None,
+        *,
+        layer_scores: Tensor | None = None,
+        blocks: OutputLayout | None = None,
+    ) -> Fields:
+        """A prediction's fields, in float64 but for `mean` and those that a quadrature gives.
+
+        `layer_scores` stand in for the last layer's own. With `blocks`, there is also a covariance
+        between the outputs at each of its positions.
+        """
+        f = layout.fold(to_float64(outputs))
+        fields = {"mean": outputs}
+        if self.reader is None or shown is None:
+            moments = Moments.of_certain(f, priors=3)
+        else:
+            matrix = blocks is not None or isinstance(self.by, Quadrature)
+            moments = self.reader(shown, layout, self.link, matrix=matrix)
+            fields["variance"] = layout.unfold(moments.variances[0])
+            if blocks is not None:
+                fields["covariance"] = _covariance(self.reader, shown, moments, blocks)
+        if self.novelty is None:
+            novelty = self._uncalibrated_novelty(moments, layout, shown)
+        else:
+            if layer_scores is None and is_flat(layout):
+                layer_scores = moments.layer_scores()
+            spreads = moments.traces[1:]
+            features = NoveltyFeatures.of(self.likelihood, layout, f, spreads, layer_scores)
+            novelty = self.novelty(features)
+        linked = self._linked(f, moments, novelty, layout)
+        return {**fields, **linked, "novelty": as_field(novelty, layout)}
+
+    def _uncalibrated_novelty(
+        self, moments: Moments, layout: OutputLayout, shown: LastLayerPass | None
+    ) -> Tensor:
+        """The last layer's score if one row of it gives all outputs, or the prior's share left."""
+        assert self.reader is not None and shown is not None
+        has_one_row = is_flat(layout) and shown.rows.shape[0] == shown.trace.tensor.shape[0]
+        if has_one_row and layout.positions * layout.width == self.reader.units:
+            scores = moments.layer_scores()
+            if scores is not None:
+                return scores[:, 0, 0]
+        return share_of_prior(moments.traces[0], moments.traces[1], layout)
+
+    def _linked(self, f: Tensor, moments: Moments, novelty: Tensor, layout: OutputLayout) -> Fields:
+        if isinstance(self.by, Adjustment):
+            spread = moments.spreads(self.link, slice(1))[0]
+            by_position = novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)
+            return self.link.calibrated(f, spread, by_position, self.by, layout)
+        if moments.covariance is not None:
+            return self.link.predict(f, moments.covariance, layout, self.by)
+        if layout.width == 1:
+            return self.link.predict(f, moments.traces[0], layout, self.by)
+        return self.link.from_moments(f, moments.variances[0], {}, layout)
+
+
+def priors_for(state: FitState, calibration: Calibration | None) -> Priors | None:
+    """`FormSpec.priors` for the reader of a `Summary`."""
+    if calibration is None:
+        return None
+    for_novelty = [(ridge, 1.0) for ridge in calibration.ridges]
+    return ((state.covariance.ridge, state.covariance.scale), *for_novelty)
+
+
+def tolerance(rounding: float) -> float:
+    """By what share of their size results may differ from the exact route's, at this epsilon."""
+    return max(2e-3, 16 * rounding)
+
+
+def _covariance(
+    reader: LastLayerReader, shown: LastLayerPass, moments: Moments, blocks: OutputLayout
+) -> Tensor:
+    """`Prediction.covariance`."""
+    covariance = moments.covariance
+    if blocks.width == 1:
+        covariance = moments.variances[0]
+    elif covariance is None:
+        covariance = reader.by_position(shown, blocks, contrasts=1, matrix=True).covariance
+    assert covariance is not None
+    return covariance.reshape(-1, *blocks.position_shape, blocks.width, blocks.width)

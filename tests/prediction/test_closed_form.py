@@ -1,0 +1,174 @@
+"""`predict` on a last layer takes the closed form where that holds, and equals the exact route."""
+
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import subnetlap as sl
+from subnetlap.prediction.closed_form import predictor
+from subnetlap.prediction.exact import ExactPredictor
+from tests.helpers.problems.serving import Net, Poisson, Segmenter, fitted, head, log_softmax
+
+FIELDS = (
+    *("mean", "variance", "covariance", "novelty", "probs", "entropy", "mutual_information"),
+    *("total_variance", "epistemic_variance", "noise_variance", "target_mean"),
+)
+
+
+@pytest.fixture(autouse=True)
+def exact_examples(monkeypatch):
+    """The size of each group that the exact predictor predicts or measures."""
+    torch.manual_seed(0)
+    sizes = {"predict": [], "measure": []}
+
+    def counted(name):
+        method = getattr(ExactPredictor, name)
+
+        def run(self, groups, *args, **kwargs):
+            groups = list(groups)
+            sizes[name] += map(len, groups)
+            return method(self, groups, *args, **kwargs)
+
+        return run
+
+    for name in sizes:
+        monkeypatch.setattr(ExactPredictor, name, counted(name))
+    return sizes
+
+
+@pytest.fixture
+def compare(monkeypatch, exact_examples):
+    """Compares both routes, and returns how many examples the closed form left to the exact one."""
+
+    def run(laplace, x, **options):
+        monkeypatch.setattr(predictor, "_FEWEST_OUTPUTS", math.inf)
+        wanted = laplace.predict(x, **options)
+        exact_examples["predict"].clear()
+        monkeypatch.setattr(predictor, "_FEWEST_OUTPUTS", 0)
+        found = laplace.predict(x, **options)
+        for name in FIELDS:
+            assert hasattr(found, name) == hasattr(wanted, name)
+            if hasattr(wanted, name):
+                pair = getattr(found, name), getattr(wanted, name)
+                torch.testing.assert_close(*pair, rtol=1e-6, atol=1e-7, equal_nan=True)
+        return sum(exact_examples["predict"])
+
+    return run
+
+
+def normal(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("structure", ["full", "gram", "diag", "kron"])
+def test_each_structure(structure, calibrated, compare):
+    model = Net().double()
+    options = {"structure": structure, "prior_precision": {"head.weight": 0.5, "head.bias": 3.0}}
+    laplace = fitted(model, normal(60, 4), "classification", head(model), calibrated, **options)
+    assert compare(laplace, 3 * normal(7, 4)) == 0
+    assert compare(laplace, normal(7, 4), link="probit", covariance=False) == 0
+
+
+CASES = {
+    "regression": ("regression", None, (4,), 3),
+    "one output": ("regression", lambda z: z[:, 0], (4,), 1),
+    "some outputs": ("regression", lambda z: z[:, [2, 0]].tanh(), (4,), 3),
+    "sequence": ("regression", None, (3, 4), 2),
+    "bernoulli": ("bernoulli", None, (4,), 3),
+    "heteroscedastic": ("heteroscedastic", None, (3, 4), 4),
+    "tagger": ("classification", None, (5, 4), 3),
+    "log-softmax": ("classification", lambda z: log_softmax(z * torch.arange(1, 14)), (4,), 13),
+}
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_each_likelihood_and_its_covariance(name, calibrated, compare):
+    likelihood, tail, shape, outputs = CASES[name]
+    model = Net(outputs, tail).double()
+    x = normal(40, *shape)
+    laplace = fitted(model, x, likelihood, head(model), calibrated, structure="kron")
+    assert compare(laplace, 2 * x[:6]) == 0
+
+
+def test_pixels_in_several_chunks(compare):
+    model, x = Segmenter(3).double(), normal(24, 2, 4, 5)
+    laplace = fitted(
+        model, x, subnet=head(model), structure="kron", class_dim=1, memory_limit=2**20
+    )
+    assert compare(laplace, x) == 0
+
+
+def test_the_choice_goes_by_size_and_the_set_up_lasts_as_long_as_the_posterior(exact_examples):
+    model, x = Net(), torch.randn(400, 4)
+    laplace = fitted(model, x, subnet=head(model), structure="kron")
+    laplace.predict(x[:20])
+    assert torch.equal(laplace.predict(x).probs, laplace.predict(x).probs)
+    assert exact_examples == {"predict": [20], "measure": [1]}
+    (reader,) = map(weakref.ref, predictor._READERS[laplace._fitted.state].values())
+    del laplace
+    gc.collect()
+    assert reader() is None
+
+
+class Halved(torch.autograd.Function):
+    """Has another derivative than its forward pass shows."""
+
+    @staticmethod
+    def forward(context, z):
+        return z.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient / 2
+
+
+class Branching(Net):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+NOT_LAST = {
+    "centred": lambda: Net(tail=lambda z: z - z.mean(1, keepdim=True)),
+    "own derivative": lambda: Net(tail=Halved.apply),
+    "branching": Branching,
+}
+
+
+@pytest.mark.parametrize("name", NOT_LAST)
+def test_a_layer_that_only_looks_last(name, compare):
+    model, x = NOT_LAST[name]().double(), normal(20, 4)
+    assert compare(fitted(model, x, subnet=head(model)), x) == 20
+
+
+def test_what_the_closed_form_cannot_give(compare):
+    model, x = Net().double(), normal(20, 4)
+    laplace = fitted(model, x, subnet=head(model))
+    for options in {"joint": True}, {"top_k": 2}, {"differentiable": True}:
+        assert compare(laplace, x, **options) == 20
+    assert compare(laplace.update([(x, torch.zeros(20).long())], move_mean=True), x) == 20
+    assert compare(fitted(model, x, Poisson(), head(model)), x) == 20
+
+
+def test_an_input_for_which_the_layer_is_not_last(compare):
+    model = Net(tail=lambda z: z if len(z) < 5 else z.roll(0, 1)).double()
+    laplace = fitted(model, normal(8, 2, 4), "regression", head(model))
+    assert compare(laplace, normal(4, 2, 4)) == 0
+    assert compare(laplace, normal(6, 2, 4)) == 6
+
+
+class MixesLargeBatches(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x - x.mean(0) if len(x) > 100 else x)
+
+
+def test_a_model_that_mixes_examples_is_refused(tmp_path):
+    model, x = MixesLargeBatches(nn.Linear(4, 3)), torch.randn(400, 4) + 1
+    fitted(model, x[:40], structure="kron").save(tmp_path / "file")
+    with pytest.raises(sl.UnsupportedModelError, match="example"):
+        sl.load(tmp_path / "file", model).predict(x)
