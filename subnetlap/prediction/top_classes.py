@@ -17,7 +17,7 @@ from ..posterior.linearisation import LinearChunk, Linearisation, Outputs
 from ..support.devices import to_float64
 from .bases import Basis
 from .drawn.correction import correction_factors, with_rest
-from .drawn.passes import slices
+from ..support.pieces import slices
 from .predictor import CovarianceRoom, Predictor, Wanted
 
 _SPARE_PASSES = 64  # backward passes for one example that cost less than a correction would

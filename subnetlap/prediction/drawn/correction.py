@@ -15,8 +15,9 @@ from ...likelihoods.links.softmax import entropy_of
 from ...posterior.linearisation import Linearisation
 from ...posterior.state import FitState
 from ...support.devices import to_float64
+from ...support.pieces import slices
 from .draws import Draws, draws_within, weight_count
-from .passes import Passes, Piece, Tally, slices
+from .passes import Passes, Tally
 
 _DRAW_WORK = 2**19
 _FEWEST_DRAWS = 32
@@ -47,8 +48,8 @@ def with_rest(logits: Tensor, classes: Tensor) -> Tensor:
 class _BothSoftmaxes(Tally):
     """Sums over mirrored draws, of the true softmax and then of the linearised one."""
 
-    def __init__(self, piece: Piece, f: Tensor, k: int) -> None:
-        super().__init__(piece, f, f.topk(k, dim=2).indices)
+    def __init__(self, group: Linearisation, f: Tensor, k: int) -> None:
+        super().__init__(group, f, f.topk(k, dim=2).indices)
         self._f = f.flatten(0, 1)
         self._draws = 0
         like = to_float64(self.logits)
@@ -79,7 +80,7 @@ class _BothSoftmaxes(Tally):
             self._entropies[:, rows] += entropy_of(log_probs).sum(dim=1)
 
     def factors(self) -> Tensor:
-        """As `correction_factors`, for this piece. A probability's is never above 1."""
+        """As `correction_factors`, for these examples. A probability's is never above 1."""
         log_probs = self._log_sums.log_softmax(dim=2)
         information = (entropy_of(log_probs) - self._entropies / self._draws).clamp(min=1e-14)
         on_probs = (log_probs[0] - log_probs[1])[:, :-1].exp()

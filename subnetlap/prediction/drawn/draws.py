@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,12 +13,12 @@ from ...jacobians.differentiator import Session
 from ...model.layout import OutputLayout
 from ...posterior.state import FitState
 from ...structures.base import Covariance
+from ...support import budget
 from ...support.randomness import generator, normal
+from ..offsets import WORK_BYTES
 
 PRIOR_ALONE = math.inf  # as a ridge
 
-_KEPT_SHARE, _BLOCK_SHARE, _WORK_SHARE = 2, 5, 5  # one in this many bytes of the memory limit
-_WORK_BYTES = 64  # for each weight of a draw that is being made
 _FEWEST_DRAWS = 16
 _MOST_DRAWS = 100
 _DRAW_WORK = 2**21
@@ -42,71 +42,71 @@ def weight_count(session: Session) -> int:
 
 
 class Draws(NamedTuple):
-    """The same seed gives the same noise at every ridge, which steadies their ratios."""
+    """Names a set of draws. A seed gives the same noise at every ridge, which steadies ratios."""
 
     number: int
     ridge: float | None = None  # the posterior's own
     seed: int = 0
 
 
-class Block(NamedTuple):
+class DrawBlock(NamedTuple):
     """Some draws: `offsets` (n, S) times `factor` (). Half precision holds the offsets' effect."""
 
     offsets: Tensor
     factor: Tensor
 
 
-_KEPT: "WeakKeyDictionary[Covariance[Any], dict[Any, list[Block]]]" = WeakKeyDictionary()
+_Kept = dict[tuple[Draws, torch.dtype], list[DrawBlock]]
+_KEPT: WeakKeyDictionary[Covariance, _Kept] = WeakKeyDictionary()
 
 
-@dataclass(eq=False)
-class Supply:
-    """Makes the `wanted` draws, and keeps as many as fit, from the first."""
+class DrawSupply:
+    """Makes the `wanted` sets of draws, and keeps as many as fit, from the first."""
 
-    state: FitState
-    wanted: list[Draws]
-    dtype: torch.dtype
-    memory_limit: int
-
-    def __post_init__(self) -> None:
-        self._each = len(self.state.subnet) * self.dtype.itemsize
-        room, self._keeps = self.memory_limit // _KEPT_SHARE, set()
+    def __init__(self, covariance: Covariance, wanted: list[Draws], session: Session) -> None:
+        self._covariance = covariance
+        self._dtype = session.dtype
+        self._memory_limit = session.chunk_limit
+        self._draw_bytes = covariance.curvature.size * session.dtype.itemsize
+        self.wanted = list(dict.fromkeys(wanted))
+        earlier = _KEPT.get(covariance, {})
+        self._kept: _Kept = {}  # a set that is to be kept is empty until it has been made
+        room = budget.KEPT_DRAWS.of(self._memory_limit)
         for draws in self.wanted:
-            if draws.number * self._each <= room:
-                room -= draws.number * self._each
-                self._keeps.add((draws, self.dtype))
-        before = _KEPT.get(self.state.covariance, {})
-        self._kept = {key: blocks for key, blocks in before.items() if key in self._keeps}
-        _KEPT[self.state.covariance] = self._kept
+            if draws.number * self._draw_bytes <= room:
+                room -= draws.number * self._draw_bytes
+                self._kept[draws, self._dtype] = earlier.get((draws, self._dtype), [])
+        _KEPT[covariance] = self._kept
+        self.keeps_all = len(self._kept) == len(self.wanted)
 
-    @property
-    def keeps_all(self) -> bool:
-        return len(self._keeps) == len(set(self.wanted))
+    def blocks(self, draws: Draws) -> Iterator[DrawBlock]:
+        """One of the wanted sets, in blocks that fit in memory."""
+        kept = self._kept.get((draws, self._dtype))
+        if kept is None:
+            length = budget.DRAW_BLOCK.of(self._memory_limit) // self._draw_bytes
+            return self._made(draws, max(1, length))
+        if not kept:
+            kept[:] = self._made(draws, draws.number)
+        return iter(kept)
 
-    def blocks(self, draws: Draws) -> Iterator[Block]:
-        key = draws, self.dtype
-        if key not in self._keeps:
-            return self._made(draws, max(1, self.memory_limit // _BLOCK_SHARE // self._each))
-        if key not in self._kept:
-            self._kept[key] = list(self._made(draws, draws.number))
-        return iter(self._kept[key])
-
-    def _made(self, draws: Draws, length: int) -> Iterator[Block]:
-        covariance, size, rng = self.state.covariance, len(self.state.subnet), generator(draws.seed)
-        if draws.ridge not in (None, PRIOR_ALONE):
+    def _made(self, draws: Draws, length: int) -> Iterator[DrawBlock]:
+        covariance = self._covariance
+        if draws.ridge is not None and draws.ridge != PRIOR_ALONE:
             covariance = covariance.rescaled(covariance.scale, draws.ridge / covariance.ridge)
-        at_once = max(1, self.memory_limit // (_WORK_SHARE * _WORK_BYTES * size))
+        size = covariance.curvature.size
+        at_once = max(1, budget.MAKING_DRAWS.of(self._memory_limit) // (WORK_BYTES * size))
+        rng = generator(draws.seed)
         for start in range(0, draws.number, length):
             count = min(length, draws.number - start)
-            offsets = torch.empty(count, size, dtype=self.dtype, device=covariance.device)
-            for some in offsets.split(at_once):
-                noise = normal(rng, tuple(some.shape), covariance.device)
+            offsets = torch.empty(count, size, dtype=self._dtype, device=covariance.device)
+            for rows in offsets.split(at_once):
+                noise = normal(rng, tuple(rows.shape), covariance.device)
                 if draws.ridge == PRIOR_ALONE:
-                    some.copy_(noise.mul_(covariance.deviations / math.sqrt(covariance.level)))
+                    rows.copy_(noise.mul_(covariance.deviations / math.sqrt(covariance.level)))
                 else:
-                    noise = noise.to(self.dtype) if covariance.root_takes_float32 else noise
-                    some.copy_(covariance.root_matmul(noise))
+                    noise = noise.to(self._dtype) if covariance.root_takes_float32 else noise
+                    rows.copy_(covariance.root_matmul(noise))
                 del noise
             factor = (offsets[0].abs().mean() / _TYPICAL_WEIGHT).clamp(min=1e-30)
-            yield Block(offsets.div_(factor), factor)
-            del offsets, some
+            yield DrawBlock(offsets.div_(factor), factor)
+            del offsets, rows
