@@ -16,6 +16,7 @@ _PROBABILITY_TOLERANCE = 2e-2
 
 
 def axis_of_logits(shape: tuple[int, ...], targets: Tensor | None, given: int | None) -> int:
+    """The class axis: the `given` one, or the only one that fits the targets."""
     axes = _fitting_axes(shape, targets)
     if targets is not None and targets.shape[1:] == shape:
         axes = [axis for axis in _fitting_axes(shape, None) if sums_to_one(targets, axis).all()]
@@ -31,7 +32,7 @@ def axis_of_logits(shape: tuple[int, ...], targets: Tensor | None, given: int | 
 
 
 def axis_of_pairs(shape: tuple[int, ...], targets: Tensor | None, given: int | None) -> int:
-    """For outputs that hold D means and then D log-variances."""
+    """The axis that holds D means and then D log-variances."""
     axes = [axis for axis, size in enumerate(shape, 1) if size % 2 == 0]
     if targets is not None:
         wanted = squeezed(targets.shape[1:])
@@ -46,14 +47,19 @@ def axis_of_pairs(shape: tuple[int, ...], targets: Tensor | None, given: int | N
 
 
 def axis_of_probabilities(probs: Tensor, targets: Tensor, are_classes: bool) -> int | None:
-    """None for Bernoulli's. Unless they are known to be of classes, their sums have to tell."""
-    shape, per_output = tuple(probs.shape[1:]), alike(targets.shape, probs.shape)
+    """The class axis of probabilities, or None for Bernoulli's.
+
+    Unless they are known to be of classes, their sums have to tell.
+    """
+    shape = tuple(probs.shape[1:])
+    per_output = alike(targets.shape, probs.shape)
+    axes = _fitting_axes(shape, None if per_output else targets)
     if per_output:
-        shares, axes = targets.reshape(probs.shape), _fitting_axes(shape, None)
+        shares = targets.reshape(probs.shape)
         axes = [axis for axis in axes if _sum_error(shares, axis) < _PROBABILITY_TOLERANCE]
         if are_classes and not axes:
             raise SubnetlapError("Targets shaped like the probabilities must sum to 1, as they do.")
-    elif len(targets) != len(probs) or not (axes := _fitting_axes(shape, targets)):
+    elif len(targets) != len(probs) or not axes:
         raise misfit_error(targets, probs.shape)
     best = min(axes, key=lambda axis: _sum_error(probs, axis), default=None)
     if best is not None and _sum_error(probs, best) < _PROBABILITY_TOLERANCE:
@@ -64,13 +70,14 @@ def axis_of_probabilities(probs: Tensor, targets: Tensor, are_classes: bool) -> 
 
 
 def axis_of_top_k(probs: Tensor, positions: tuple[int, ...]) -> int:
-    """Where several axes have length k, the classes' is the one that is sorted."""
+    """The class axis of the top k probabilities. Of several of length k, it is the sorted one."""
     shape = tuple(probs.shape[1:])
     axes = [axis for axis in range(1, probs.ndim) if _without(shape, axis) == positions[1:]]
     return max(axes, key=lambda axis: bool((probs.diff(dim=axis) <= 0).all()))
 
 
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape without its axes of length one."""
     return tuple(size for size in shape if size != 1)
 
 
@@ -80,14 +87,17 @@ def alike(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def halved(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """The shape with that axis half as long."""
     return (*shape[: axis - 1], shape[axis - 1] // 2, *shape[axis:])
 
 
 def sums_to_one(values: Tensor, axis: int) -> Tensor:
+    """Where the values sum to one along the axis, as nearly as labels in half precision can."""
     return (to_float64(values).sum(dim=axis) - 1).abs() < _LABEL_TOLERANCE
 
 
 def misfit_error(targets: Tensor, shape: Sequence[int]) -> SubnetlapError:
+    """The error for targets that do not line up with predictions of this shape."""
     return SubnetlapError(
         f"Targets of shape {tuple(targets.shape)} do not fit predictions of shape {tuple(shape)}; "
         "nothing is broadcast, so reshape them."

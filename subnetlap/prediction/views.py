@@ -10,37 +10,46 @@ from .calibration import Calibration
 
 
 def view_states(state: FitState) -> list[FitState]:
-    """The witness stays with `state`, whose output it describes."""
+    """A state for each view. They share the covariance; the output probe stays with `state`."""
     states = []
     for view, output in zip(state.likelihood.views(), state.output.views(), strict=True):
-        spec = replace(state.spec, likelihood=view.likelihood, class_dim=view.class_dim)
-        arity = state.arity // 2 if state.output.pairs and not output.pairs else state.arity
-        changes = {"spec": spec, "output": output, "arity": arity}
-        states.append(replace(state, output_probe=None, residual_squares=None, **changes))  # type: ignore[arg-type]
-        vars(states[-1])["covariance"] = state.covariance
+        is_side_of_pair = state.output.pairs and not output.pairs
+        view_state = replace(
+            state,
+            spec=replace(state.spec, likelihood=view.likelihood, class_dim=view.class_dim),
+            output=output,
+            arity=state.arity // 2 if is_side_of_pair else state.arity,
+            output_probe=None,
+            residual_squares=None,
+        )
+        vars(view_state)["covariance"] = state.covariance  # with its decompositions
+        states.append(view_state)
     return states
 
 
 @dataclass(frozen=True, eq=False)
 class ViewCalibrations:
-    """Stands in for a `Calibration`, with one for each view."""
+    """A `Calibration` for each view of the fit `state`."""
 
     state: FitState
     each: Sequence[Calibration]
 
     @classmethod
     def of(cls, state: FitState, each: Sequence[Calibration]) -> Self:
-        """For calibrations that were all made at the prior of `state`."""
+        """Join calibrations that were all made at the prior of `state`."""
         pairs = zip(each, view_states(state), strict=True)
         return cls(state, [replace(calibration, state=view) for calibration, view in pairs])
 
     def describe(self) -> str:
-        if (form := self.state.output.form) is None:
+        """A line for each head, for printing."""
+        form = self.state.output.form
+        if form is None:
             return self.each[0].describe()
         pairs = zip(form.keys, self.each, strict=True)
         return "\n  ".join(f"{key!r} {calibration.describe()}" for key, calibration in pairs)
 
     def saved(self) -> Saved:
+        """Each view's header in a list, and its tensors under its number."""
         each = [calibration.saved() for calibration in self.each]
         tensors = {
             f"views.{index}.{name}": tensor
@@ -51,6 +60,7 @@ class ViewCalibrations:
 
     @classmethod
     def restore(cls, saved: Saved, state: FitState) -> Self:
+        """The calibrations that gave `saved`, for the views of `state`."""
         pairs = enumerate(zip(saved.header["views"], view_states(state), strict=True))
         each = [
             Calibration.restore(Saved(header, saved.under(f"views.{index}.").tensors), view)

@@ -159,3 +159,12 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(sl.SubnetlapError, match=words):
             fit().predict_generated(TOKENS, prompt)
+
+
+def test_an_update_without_labels_skips_padding_whose_mask_comes_by_position():
+    model, left_padded = causal(vocabulary=5), (TOKENS, torch.tensor([[0, 0, 1, 1]] * 3))
+    labelled = [(left_padded, TOKENS)]
+    laplace = sl.fit(model, labelled, "next_token", sl.select.Named("mix"))
+    wanted = laplace.update(labelled).precision()
+    assert_matches(laplace.update([(left_padded,)]).precision(), wanted)
+    assert_matches(wanted, 2 * laplace.precision() - torch.eye(len(wanted)))

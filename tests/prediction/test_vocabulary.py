@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 import subnetlap as sl
 from subnetlap.fitting import defaults
+from subnetlap.jacobians.differentiator import Session
+from subnetlap.jacobians.jvp import Route
 from subnetlap.prediction.drawn import passes
 from tests.helpers.oracle import assert_matches
 from tests.helpers.peak import peak_of
@@ -19,8 +21,8 @@ from tests.helpers.second_device.comparing import assert_same_on_devices
 
 MIX = sl.select.Named("mix")
 X = text(2, 3, seed=1)
-FIXED, NARROWED = "before_fixed_head", "by_narrowed_head"
-FORWARD, BACKWARD = "by_forward_mode", "by_two_backward_passes"
+FIXED, NARROWED = "changes_of_all", "changes_of_few"
+FORWARD, BACKWARD = Route.FORWARD_MODE, Route.TWO_BACKWARD_PASSES
 HOT = {"temperature": 1.4}
 
 
@@ -80,13 +82,19 @@ class OnceOnly(Opaque):
 def test_each_road_gives_the_draws_own_moments(model, subnet, structure, roads, monkeypatch):
     model, taken = causal(**model), set()
     laplace = fit(model, sl.select.Named(subnet), structure=structure, prior_precision=30.0)
-    for name in FIXED, NARROWED, FORWARD, BACKWARD:
+    for name in FIXED, NARROWED:
 
         def noting(*args, name=name, road=getattr(passes, name)):  # noqa: B008
             taken.update([] if (result := road(*args)) is None else [name])
             return result
 
         monkeypatch.setattr(passes, name, noting)
+
+    def noting_route(session, batch, offsets, route, jvp=Session.jvp):
+        taken.add(route)
+        return jvp(session, batch, offsets, route)
+
+    monkeypatch.setattr(Session, "jvp", noting_route)
     prediction, (f, changes) = laplace.predict(X, samples=4), sampled_logits(model, laplace, X, 4)
     assert taken == roads
     draws = torch.cat([f + changes, f - changes]).softmax(dim=3)
@@ -134,7 +142,7 @@ def test_estimates_are_as_near_the_exact_values_as_their_draws_allow():
 
 
 def test_top_k_is_estimated_where_exact_variances_are_dear(monkeypatch):
-    monkeypatch.setattr("subnetlap.prediction.drawn.estimate._CHEAP_WORK", 0)
+    monkeypatch.setattr("subnetlap.prediction.drawn.predictor._CHEAP_WORK", 0)
     top, whole = (calibrated().predict(X, top_k=k) for k in (12, None))
     for name in "mean", "variance", "probs":
         assert_matches(getattr(top, name), getattr(whole, name).gather(2, top.classes))
