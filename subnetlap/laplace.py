@@ -21,7 +21,7 @@ from .subnet import Subnet
 from .support.devices import CPU
 from .support.randomness import Seed, resolve_seed
 from .support.ranks import Ranks
-from .tuning.common import DEFAULT_BOUNDS, check_bounds
+from .tuning import DEFAULT_BOUNDS, Options
 from .types import Data, FilePath, Inputs, Numbers, PriorValues
 
 if TYPE_CHECKING:
@@ -216,8 +216,8 @@ class Laplace:
         >>> laplace.tune(separately=True).log_evidence().shape
         torch.Size([])
         """
-        bounds = check_bounds(bounds)
-        return Laplace(self._fitted.tune(data, separately=separately, noise=noise, bounds=bounds))
+        options = Options.checked(bounds=bounds, separately=separately, noise=noise)
+        return Laplace(self._fitted.tune(data, options))
 
     def calibrate(
         self, data: Data, *, shifted: Data | None = None, tolerance: float | None = None

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from .. import tuning
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.streams import Stream
@@ -27,8 +29,6 @@ from ..support.lock import locked
 from ..support.modes import own_modes
 from ..support.randomness import Seed
 from ..support.ranks import Ranks
-from ..tuning import common
-from ..tuning import separately as apart
 from ..types import Data, Inputs, Numbers
 
 # A result for one output, or with several heads, a tuple or dict of those.
@@ -92,19 +92,20 @@ class Fitted(ABC):
 
     # New posteriors
 
-    def tune(
-        self, data: Data | None, *, separately: bool, noise: bool, bounds: tuple[float, float]
-    ) -> Self:
+    def tune(self, data: Data | None, options: tuning.Options) -> Self:
         """The posterior of the highest evidence, or of the lowest NLL on `data`."""
-        tuner = apart if separately else common
-        noise = noise and self.state.likelihood.noise.is_free
         if data is None:
-            self.state.require_evidence()
             with own_modes():
-                return self.with_state(tuner.by_evidence(self.state, bounds, noise))
+                return self.with_state(tuning.by_evidence(self.state, options))
+        read = partial(self._tuning_pass, data)
+        return self.with_state(tuning.by_validation(self.state, read, options))
+
+    @contextmanager
+    def _tuning_pass(
+        self, data: Data, head: int | None
+    ) -> Iterator[tuple[Session, Iterator[Batch]]]:
         with self.session() as session:
-            groups = self.labelled(data, "Tune", Split.VALIDATION)
-            return self.with_state(tuner.by_validation(self.state, session, groups, bounds, noise))
+            yield session, self.labelled(data, "Tune", Split.VALIDATION)
 
     def update(self, data: Inputs | Data, move_mean: bool, ranks: Ranks) -> Self:
         """The posterior that has also seen `data`."""

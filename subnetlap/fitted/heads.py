@@ -1,35 +1,32 @@
 """A posterior over a model with several heads. Its results have the likelihood's form."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Self, TypeVar
 
-import torch
 from torch import Tensor
 
+from .. import tuning
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.labelling import with_part
 from ..data.replay import Replay
-from ..errors import warn
 from ..evaluation import Report
+from ..jacobians.differentiator import Session
 from ..likelihoods.heads import HeadsLikelihood
 from ..likelihoods.joined import naming_head
 from ..model.heads import HeadForm
 from ..posterior.state import FitState
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
-from ..support.devices import CPU
 from ..support.modes import own_modes
-from ..tuning import common, head_noise
-from ..tuning import separately as apart
 from ..types import Data, Inputs, Numbers
 from .base import PerHead, Sampling, number_or_tensor
 from .joined import Joined
 from .single import SingleOutput
-
-_FAR_OFF = 3  # a factor on a head's noise, beyond which its weight in the posterior is wrong
 
 T = TypeVar("T")
 
@@ -90,7 +87,9 @@ class Heads(Joined):
             return calibrate(index, view, level)
 
         with own_modes(), self._replaying_validation(data, shifted) as (replay, shifted_replay):
-            start = self._with_noise_of(replay, plain=True)
+            read = partial(self._replayed_pass, replay)
+            state = tuning.with_likeliest_head_noise(self.state, read, plain=True)
+            start = replace(self, state=state, calibration=None)
             widest = start.each_head(calibrate)
             level = max(view.state.covariance.level for view in widest)
             return start._with_calibrations(start.each_head(at_narrowest))
@@ -106,27 +105,13 @@ class Heads(Joined):
             reports = self.form.build(self.each_head(evaluate))
         return _ReportsByName(reports) if isinstance(reports, dict) else _Reports(reports)
 
-    def tune(
-        self, data: Data | None, *, separately: bool, noise: bool, bounds: tuple[float, float]
-    ) -> Self:
-        reweights = self.state.residual_squares is not None
-        if noise and head_noise.has_noisy_heads(self.state) and not reweights:
-            warn(f"{head_noise.NOT_KEPT}, so only the prior is tuned. Pass noise_std to fit.")
-        if not (noise and reweights):
-            return super().tune(data, separately=separately, noise=False, bounds=bounds)
-        with own_modes():
-            if data is None:
-                self.state.require_evidence()
-                return self.with_state(head_noise.by_evidence(self.state, bounds, separately))
-            with self._replaying(self.labelled(data, "Tune", Split.VALIDATION)) as (replay, _):
-                start = self._with_noise_of(replay, plain=True)
-                with start.session() as session:
-                    state = common.by_validation(start.state, session, replay, bounds, False, True)
-                start = replace(start, state=state)._with_noise_of(replay, plain=False)
-                with start.session() as session:
-                    tuner = apart if separately else common
-                    state = tuner.by_validation(start.state, session, replay, bounds, False)
-        return self.with_state(state)
+    def tune(self, data: Data | None, options: tuning.Options) -> Self:
+        if data is None or not options.tunes_heads(self.state):
+            return super().tune(data, options)
+        groups = self.labelled(data, "Tune", Split.VALIDATION)
+        with own_modes(), self._replaying(groups) as (replay, _):
+            read = partial(self._replayed_pass, replay)
+            return self.with_state(tuning.by_validation(self.state, read, options))
 
     def noise_std(self) -> PerHead:
         """In the likelihood's form, with None for a head that has no noise."""
@@ -134,34 +119,23 @@ class Heads(Joined):
         return self.form.build([number_or_tensor(n.std) if n.is_free else None for n in noises])
 
     def state_with_noise(self, noise_std: Numbers) -> FitState:
-        return head_noise.with_head_noise(self.state, self.likelihood.noise.factors_to(noise_std))
+        return self.state.with_more_noise(self.likelihood.noise.factors_to(noise_std))
 
     def _groups_of_view(self, index: int, group: Batch) -> Iterable[Batch]:
         return [with_part(group, index)]
 
-    def _with_noise_of(self, replay: Replay, plain: bool) -> Self:
-        """With the likeliest noises on this data: of the network alone, or beside the variance."""
-
-        def best_factor(index: int, view: SingleOutput) -> float:
-            if not self.likelihood.heads[index].noise.is_free:
-                return 1.0
-            groups = view.labelled(self._for_view(index, replay), "Tune", Split.VALIDATION)
+    @contextmanager
+    def _replayed_pass(
+        self, replay: Replay, head: int | None
+    ) -> Iterator[tuple[Session, Iterable[Batch]]]:
+        """One pass for tuning, of the whole model or of one head's view."""
+        if head is None:
+            with self.session() as session:
+                yield session, replay
+        else:
+            view = self.views()[head]
             with view.session() as session:
-                return head_noise.best_factor(view.state, session, groups, plain)
-
-        start = replace(self, calibration=None)
-        factors = start.each_head(best_factor)
-        if self.state.residual_squares is not None:
-            as_tensor = torch.tensor(factors, dtype=torch.float64, device=CPU)
-            return replace(start, state=head_noise.with_head_noise(self.state, as_tensor))
-        for key, factor in zip(self.form.keys, factors, strict=True):
-            if not 1 / _FAR_OFF < factor < _FAR_OFF:
-                warn(
-                    f"The residuals of the head {key!r} are {factor:.3g} times its noise_std, so "
-                    f"it has the wrong weight in the posterior. {head_noise.NOT_KEPT}, so fit "
-                    "again with a better noise_std."
-                )
-        return self
+                yield session, view.labelled(self._for_view(head, replay), "Tune", Split.VALIDATION)
 
 
 class _ReportsByName(dict[str, Report]):

@@ -19,9 +19,8 @@ from ..structures.base import Covariance
 from ..support import budget
 from ..support.devices import CPU
 from ..support.reservoir import TableSample
-from . import evidence
 from .passes import Read, output_chunks
-from .space import DECADE, Options
+from .space import DECADE
 
 _MOST_TARGETS = 2**18
 _FAR_OFF = 3  # the factor from which a noise that cannot be changed is worth a warning
@@ -80,20 +79,3 @@ def _likeliest_factor(
     highest = math.log(max(float(columns["squares"].mean()), 1e-30)) / 2
     # A wide prior could explain all the residuals, and leave no noise at all.
     return math.exp(minimize_scalar(nll, bounds=(highest - DECADE, highest + 1)).x)
-
-
-# SHIM: all from here on
-NOT_KEPT = NOT_KEPT_BY_HEAD
-with_head_noise = FitState.with_more_noise
-
-
-def has_noisy_heads(state: FitState) -> bool:
-    return bool(state.likelihood.noise.group_shape)
-
-
-def by_evidence(state: FitState, bounds: tuple[float, float], separately: bool) -> FitState:
-    return evidence.by_evidence(state, Options(bounds=bounds, separately=separately, noise=True))
-
-
-def best_factor(view: FitState, session: Session, groups: Iterable[Batch], plain: bool) -> float:
-    return _likeliest_factor(view.spec, view.covariance, session, groups, plain)
