@@ -56,7 +56,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These bring laplace-torch, torchmetrics or matplotlib with them, so they load on first use.
+    # These bring laplace-torch or matplotlib with them, or are seldom used, so they load late.
     if name in ("laplace_torch", "metrics", "nn", "plot"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,7 +14,9 @@ MOST_PRIVATE_USES = 12  # most are of laplace-torch's own names, which its subcl
 def parsed(folder):
     paths = sorted((ROOT / folder).rglob("*.py"))
     names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
-    return {name: ast.parse(path.read_text("utf-8")) for name, path in zip(names, paths, strict=True)}
+    return {
+        name: ast.parse(path.read_text("utf-8")) for name, path in zip(names, paths, strict=True)
+    }
 
 
 PACKAGE = parsed("subnetlap")
@@ -52,7 +54,11 @@ def test_every_module_class_and_imported_function_has_a_docstring():
         for module, tree in PACKAGE.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Module | ast.ClassDef)
-        or (isinstance(node, ast.FunctionDef) and node in tree.body and (module, node.name) in imported)
+        or (
+            isinstance(node, ast.FunctionDef)
+            and node in tree.body
+            and (module, node.name) in imported
+        )
         if not ast.get_docstring(node)
     ]
     assert lacking == []

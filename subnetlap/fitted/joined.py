@@ -40,7 +40,7 @@ class Joined(Fitted):
             state = state if calibration is None else calibration.state
             call = whole.call.for_view(state.output)
             differentiator = differentiator_for(
-                state, call, whole.knowledge.engine, whole.memory_limit
+                state, call, whole.findings.engine, whole.memory_limit
             )
             views.append(
                 SingleOutput(state, differentiator, self.progress, calibration, checks_model=False)

@@ -8,17 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import Batch, first_bad_row
 from ..errors import SubnetlapError
-from ..jacobians.chunk import Chunk
-from ..jacobians.differentiator import Session
 from ..jacobians.directions import Directions
 from ..jacobians.planning.sizes import RowRequest
 from ..jacobians.products import self_product
 from ..jacobians.rows import Rows
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout
-from ..support.devices import float64_device, send, to_float64
 from ..support.memory import require_memory
 from ..support.randomness import signs
 
@@ -97,29 +93,6 @@ class CurvatureSpec:
         squares = [self_product(rows, 1).view(rows.examples, -1).sum(1) for rows in pieces()]
         factors = clip_factors(sum(squares[1:], squares[0]).sqrt(), self.clip)
         return (rows.scaled(factors) for rows in pieces())
-
-
-def labelled_chunks(  # SHIM
-    session: Session,
-    group: Batch,
-    targets: Tensor,
-    layout: OutputLayout,
-    request: RowRequest,
-    choose_directions: Callable[[Tensor, Tensor, slice], Directions],
-) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
-    """Chunks with their folded float64 outputs and targets. Outputs must be finite."""
-    targets = send(targets, float64_device(session.sandbox.device))
-
-    def checked_directions(outputs: Tensor, place: slice) -> Directions:
-        if (row := first_bad_row(outputs.isfinite())) is not None:
-            raise SubnetlapError(
-                f"The model's output for {group.where(place.start + row)} (counting from 0) holds "
-                "NaN or infinity; drop that example, or mend the model."
-            )
-        return choose_directions(layout.fold(to_float64(outputs)), targets[place], place)
-
-    for chunk in session.chunks(group, request, checked_directions):
-        yield chunk, layout.fold(to_float64(chunk.outputs)), targets[chunk.place]
 
 
 def _gradient(likelihood: FoldedLikelihood, f: Tensor, y: Tensor) -> Tensor:

@@ -156,14 +156,3 @@ class ExactPredictor(Predictor):
         if not is_flat(chunk.group.layout):
             return None
         return self.state.covariance.layer_inputs.of_layers(chunk.first_rows)
-
-
-def covariance_request(covariance, layout, width, session, copies, cure):  # type: ignore[no-untyped-def]  # SHIM
-    from ..jacobians.planning.sizes import RowRequest
-
-    example_bytes = 8 * layout.positions * width * ((5 + copies) * width + 2 * layout.width)
-    what = f"The covariance of {width:,} classes at {layout.positions:,} positions"
-    require_memory(example_bytes, covariance.device, what, cure)
-    return RowRequest(
-        layout.positions * width, width, covariance.row_bytes, example_bytes, keeps_sides=True
-    )

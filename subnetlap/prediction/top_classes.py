@@ -15,9 +15,9 @@ from ..likelihoods.links.softmax import entropy_of
 from ..model.layout import OutputLayout
 from ..posterior.linearisation import LinearChunk, Linearisation, Outputs
 from ..support.devices import to_float64
+from ..support.pieces import slices
 from .bases import Basis
 from .drawn.correction import correction_factors, with_rest
-from ..support.pieces import slices
 from .predictor import CovarianceRoom, Predictor, Wanted
 
 _SPARE_PASSES = 64  # backward passes for one example that cost less than a correction would

@@ -68,6 +68,7 @@ HELD_TOGETHER: dict[str, tuple[Share, ...]] = {
     "tune on records": (REPLAY, SAMPLE, TUNING_RECORDS, TUNING_GRAPH),
     "tune from draws": (*_DRAWN_PASS, SAMPLE, DRAWN_RECORDS),
     "calibrate": (*_PASS, REPLAY, CALIBRATION_SAMPLE, CALIBRATION_SAMPLE),
+    "fit the rival": (REPLAY, CALIBRATION_SAMPLE, CALIBRATION_SAMPLE, RIVAL_SAMPLE),
     "calibrate from draws": (*_DRAWN_PASS, SAMPLE, SAMPLE, RANKED_SAMPLE, RANKED_SAMPLE),
     "evaluate": (*_PASS, REPLAY, SAMPLE, SAMPLE, SAMPLE),
 }

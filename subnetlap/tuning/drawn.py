@@ -35,7 +35,6 @@ def by_validation(
     session: Session,
     groups: Iterable[Batch],
     bounds: tuple[float, float],
-    quiet: bool,
 ) -> FitState:
     """Find the prior in a few rounds, each of which draws at the last one's best guess."""
     examples = Examples.read(state, session, groups)
@@ -66,7 +65,7 @@ def by_validation(
     best = min(nlls, key=nlls.__getitem__)
     if plain_nll <= nlls[best]:
         best = high
-    if best in (low, high) and not quiet:
+    if best in (low, high):
         warn(
             "The best prior precision by validation NLL is at the edge of the range searched, "
             f"{bounds[best == high]:.3g}. Pass wider bounds= to tune"
@@ -108,7 +107,9 @@ class _SampledClasses(Tally):
         labels = send(group.y, f.device).flatten()
         logits = f.flatten(0, 1)
         blocks = slices(len(logits), logits.shape[1], f.device)
-        classes, log_shares = zip(*(_sample_classes(logits[b], labels[b]) for b in blocks), strict=True)
+        classes, log_shares = zip(
+            *(_sample_classes(logits[b], labels[b]) for b in blocks), strict=True
+        )
         super().__init__(group, f, torch.cat(classes).unflatten(0, f.shape[:2]))
         self._counted = labels >= 0
         self._log_shares = torch.cat(log_shares)[self._counted].to(CPU)
@@ -139,7 +140,9 @@ def _sample_classes(f: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     steps = (torch.arange(_OTHERS, dtype=ends.dtype, device=f.device) + 0.5) / _OTHERS
     others = torch.searchsorted(ends, ends[:, -1:] * steps).clamp(max=f.shape[1] - 1)
     shares = (ends[:, -1:] / _OTHERS).log().expand(-1, _OTHERS)
-    return torch.cat([y, top.indices, others], dim=1), torch.cat([of_target, top.values, shares], dim=1)
+    return torch.cat([y, top.indices, others], dim=1), torch.cat(
+        [of_target, top.values, shares], dim=1
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,7 @@ def by_validation(state: FitState, read: Read, options: Options) -> FitState:
         predictor, groups = choose_predictor(session, state, None, groups, Wanted())
         needs_draws = isinstance(predictor, DrawnPredictor)
         if needs_draws and space.is_common:
-            return drawn.by_validation(state, session, groups, options.bounds, quiet=False)
+            return drawn.by_validation(state, session, groups, options.bounds)
         if needs_draws:
             raise SubnetlapError(
                 "Over a vocabulary this large, only the prior's common factor can be tuned on "

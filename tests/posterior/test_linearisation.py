@@ -30,7 +30,13 @@ def problem(request):
         named = laplace.subnet.combine(weights, rest)
         return torch.func.functional_call(model, named, x[: len(batch)])
 
-    return laplace, batch, y[: len(batch)], outputs(theta).detach(), torch.func.jacfwd(outputs)(theta)
+    return (
+        laplace,
+        batch,
+        y[: len(batch)],
+        outputs(theta).detach(),
+        torch.func.jacfwd(outputs)(theta),
+    )
 
 
 def test_blocks_are_the_covariance_at_each_position(problem):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from ...jacobians.differentiator import Session
 from ...model.layout import OutputLayout
-from ...posterior.state import FitState
 from ...structures.base import Covariance
 from ...support import budget
 from ...support.randomness import generator, normal
