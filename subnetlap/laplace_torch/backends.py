@@ -16,11 +16,13 @@ from torch import Tensor
 
 from ..data.batches import Batch, first_bad_row
 from ..errors import SubnetlapError, check_count
-from ..jacobians.differentiator import Chunk, Differentiator, Session
+from ..jacobians.chunk import Chunk
+from ..jacobians.differentiator import Differentiator
 from ..jacobians.directions import Directions
 from ..jacobians.front import jacobian_in
 from ..jacobians.planning.plan import Plan, check_engine
 from ..jacobians.planning.sizes import RowRequest
+from ..jacobians.session import Session
 from ..model.calling import ModelCall
 from ..model.layout import OutputLayout
 from ..structures.registry import STRUCTURES
@@ -161,13 +163,13 @@ class _Backend(CurvatureInterface):
             if indices is not None:
                 indices = torch.as_tensor(indices, device=CPU).clone()
             same_indices = _same(self._kept_indices, indices)
-            if kept is None or not same_indices or kept.knowledge.by_layer != by_layer:
+            if kept is None or not same_indices or kept.findings.by_layer != by_layer:
                 subnet = subnet_of(self.model, self.params, indices)
                 call = ModelCall(self.model)
                 kept = Differentiator(call, subnet, self._engine, self._memory_limit, by_layer)
                 self._kept = kept
                 self._kept_indices = indices
-            kept.knowledge.allow_for_new_weights(self.model)
+            kept.findings.allow_for_new_weights(self.model)
         return kept
 
 

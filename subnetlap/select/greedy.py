@@ -105,7 +105,7 @@ class Greedy(DataSelector):
             del sensitivity, gain
 
         sampler = RowSampler(task, candidates, seed + 2, budget.SELECTOR_ROWS.of(limit))
-        sampler.differentiator.knowledge.learn_from(scorer.sampler.differentiator.knowledge)
+        sampler.differentiator.findings.learn_from(scorer.sampler.differentiator.findings)
         curvature, target = _matrices(sampler, inputs, affordable_rows(len(candidates)) // 3)
         step = task.progress.stage(until=100, steps=count)
         columns = greedy_columns(curvature.div_(precision**0.5), target, count, step)

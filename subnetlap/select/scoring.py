@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..cpu.pages import mostly_zeros
 from ..data.subsample import Subsample
 from ..errors import SubnetlapError
 from ..jacobians.rows import Rows
 from ..subnet import Subnet, TensorPart, is_plain_float, of_tensors, parts_of, weight_count
 from ..support import budget
 from ..support.devices import CPU, at_least_float32
-from ..support.pages import mostly_zeros
 from .base import SelectionTask
 from .ranking import ScoreSource, largest
 from .sampled_rows import Pieces, RowSampler

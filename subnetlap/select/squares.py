@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import cpu
+from ..cpu.products import linear
 from ..jacobians.outer import OuterProducts
 from ..jacobians.rows import Block, Factored, materialise
 from ..support.devices import convert_like
-from ..support.products import linear
 
 _TILE_ELEMENTS = 2**18  # of rows at once for each CPU thread, squared and summed in its cache
 _WIDE = 2**17  # weights, from which one example of a layer is work enough for a CPU
@@ -53,7 +54,7 @@ def _add_layer(products: OuterProducts, weights: Tensor, totals: Tensor) -> None
             left, right = right, left
         directions = max(len(left), len(right))
         by_row = weights[:, examples].repeat(1, directions)
-        if is_matrix and totals.is_cpu and totals.shape[1] >= _WIDE:
+        if is_matrix and cpu.tuning_applies(totals.device) and totals.shape[1] >= _WIDE:
             left = left.expand(directions, *left.shape[1:]).flatten(0, 2)
             right = right.expand(directions, *right.shape[1:]).flatten(0, 2)
             _add_wide(left, right, by_row, sums[:, 0])
