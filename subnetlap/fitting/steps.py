@@ -11,7 +11,7 @@ from ..data.batches import Batch
 from ..data.streams import empty_data_error
 from ..jacobians.differentiator import Differentiator
 from ..model.fingerprint import Fingerprint, check_finite_weights
-from ..posterior.differentiation import differentiator_for as differentiator_for  # SHIM
+from ..posterior.differentiation import differentiator_for
 from ..posterior.prior import Prior
 from ..posterior.state import FitState
 from ..select.base import SelectionTask, Selector, choose_subnet, known_size

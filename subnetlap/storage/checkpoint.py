@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import nn
 
@@ -35,7 +34,7 @@ def to_bytes(state: FitState, calibration: AnyCalibration | None) -> bytes:
 
 def read(
     path: FilePath, model: nn.Module, likelihood: LikelihoodLike | None, output: OutputReader
-) -> tuple[FitState, Any]:  # SHIM: AnyCalibration | None
+) -> tuple[FitState, AnyCalibration | None]:
     """Open a file on the device of `model`, which must be the model that was fitted.
 
     `likelihood` and `output` are needed only where the fit's were the user's code.
