@@ -57,9 +57,6 @@ class Session:
     def owner(self) -> "Session":  # SHIM
         return self
 
-    def change(self, batch: Batch, step: Tensor) -> Tensor:  # SHIM
-        return self.jvp(batch, step[None])[0]
-
     # What the model does with a batch
 
     def profile(self, group: Batch) -> ForwardProfile:

@@ -69,10 +69,6 @@ def _as_in_reverse_mode(
     return result.detach() if isinstance(result, Tensor) and not torch.is_grad_enabled() else result
 
 
-def jacobian_vector_products(*arguments: Any) -> Tensor:  # SHIM
-    return forward_mode(*arguments)[1]
-
-
 def outputs_and_products(*arguments: Any) -> tuple[Tensor, Tensor]:  # SHIM
     handler: Handler = arguments[4]
     sandbox, batch, parts, tangents = arguments[:4]
