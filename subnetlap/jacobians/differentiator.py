@@ -18,7 +18,6 @@ from ..subnet import Subnet, bind, parts_of
 from ..support.lock import holding
 from ..support.memory import check_limit
 from ..types import Engine, Indices
-from .chunk import Chunk as Chunk  # SHIM
 from .planning.findings import Findings
 from .planning.plan import Plan, check_engine
 from .planning.profile import ForwardProfile

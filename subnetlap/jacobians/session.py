@@ -53,10 +53,6 @@ class Session:
         self.whole = WholeEngine(self.planner, self.chunk_limit)
         self._single: SingleExamplePass | None = None  # made for a shape, and kept for `chunks`
 
-    @property
-    def owner(self) -> "Session":  # SHIM
-        return self
-
     # What the model does with a batch
 
     def profile(self, group: Batch) -> ForwardProfile:

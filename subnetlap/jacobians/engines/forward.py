@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...data.batches import Batch
-from ...model.interceptor import Args, Handler, Kwargs, TorchFunction
+from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.isolation import quietly
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
@@ -67,14 +67,3 @@ def _as_in_reverse_mode(
         padding = args[0] == kwargs["padding_idx"] % len(args[1])
         result = torch.where(padding.unsqueeze(-1), result.detach(), result)
     return result.detach() if isinstance(result, Tensor) and not torch.is_grad_enabled() else result
-
-
-def outputs_and_products(*arguments: Any) -> tuple[Tensor, Tensor]:  # SHIM
-    handler: Handler = arguments[4]
-    sandbox, batch, parts, tangents = arguments[:4]
-    return forward_mode(
-        sandbox, batch, parts, tangents, lambda f, *_: lambda *a, **k: handler(f, a, k)
-    )
-
-
-as_in_reverse_mode = partial(_as_in_reverse_mode, None)  # SHIM
