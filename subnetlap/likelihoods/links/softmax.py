@@ -16,7 +16,8 @@ def mean_softmax(logits: Tensor, root: Tensor, points: Tensor) -> Tensor:
     def of_rows(centre: Tensor, factor: Tensor) -> Tensor:
         return (factor @ points + centre).softmax(dim=1).mean(dim=2)
 
-    row_elements = 2 * logits.shape[1] * points.shape[1]
+    copies = 16 if logits.is_cpu else 2  # a CPU's pieces are to stay in the cache
+    row_elements = copies * logits.shape[1] * points.shape[1]
     return in_pieces(of_rows, row_elements, _centres(logits, points), root.to(points.dtype))
 
 

@@ -39,6 +39,8 @@ class Reading(TorchFunctionMode):
         self.uses: list[list[Use]] = [[] for _ in layers]
         # A call that is not the examples' here would pass for theirs at another batch size.
         self._unscored = [False] * len(layers)
+        is_quick = not layers and not torch.compiler.is_compiling()  # which cannot follow `id`
+        self._watched = set(map(id, last)) if is_quick else None
 
     def __torch_function__(
         self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -48,6 +50,8 @@ class Reading(TorchFunctionMode):
     def handle(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         """Call a torch function, and take note of it."""
         result = func(*args, **kwargs)
+        if self._watched is not None and self._is_bystander(args, kwargs):
+            return result
         name = name_of(func)
         product = product_of(name, args, kwargs)
         if self.tail.selected:
@@ -67,6 +71,18 @@ class Reading(TorchFunctionMode):
             if isinstance(padding, int) and tokens.ndim == 2 and tokens.shape[0] == self.examples:
                 self.real = tokens != padding % table.shape[0]
         return result
+
+    def _is_bystander(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a call comes before the last layer. Most do, and a longer look would be felt."""
+        assert self._watched is not None
+        if self.tail.product is not None:
+            return False
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if id(value) in self._watched:
+                return False
+            if isinstance(value, (list, tuple)) and not self._watched.isdisjoint(map(id, value)):
+                return False
+        return True
 
     def beyond_mask(self) -> list[int]:
         """The indices of the layers whose positions are not those of the padding."""
