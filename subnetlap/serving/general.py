@@ -48,7 +48,7 @@ class GeneralModule(ServedModule):
         self.output = state.output
         self._user_likelihood = None if name_of(state.likelihood) else state.likelihood
         self._kind = type(fitted)
-        self._engine = fitted.differentiator.knowledge.engine
+        self._engine = fitted.differentiator.findings.engine
         self._memory_limit = fitted.differentiator.memory_limit
         self._unchecked: list[weakref.ref[Tensor]] = []
         self._loaded: Tensor | None = None

@@ -56,7 +56,7 @@ class SummaryTensors(Constants):
         self.reader = reader
         self.novelty = None
         if calibrated is not None:  # a copy, which `load_state_dict` may write to
-            self.novelty = Novelty.restore(Novelty.saved(calibrated.novelty), device)
+            self.novelty = Novelty.restore(calibrated.novelty.saved(), device)
         self.adjustment = Settings(astuple(calibrated.adjustment) if calibrated else ())
         tensors = {name: tensor.to(device) for name, tensor in likelihood.link.tensors().items()}
         self.link_names = list(tensors)
@@ -115,7 +115,7 @@ class TraceableModule(ServedModule):
         with modules_restored(model) as loan:
             self.beyond_mask = self._read(args, kwargs, len(example))[0].beyond_mask()
             # Another thread's call would replace any values that the model keeps on itself.
-            self.takes_turns = bool(loan.theirs.traces())
+            self.takes_turns = bool(loan.inventory.snapshot.traces())
 
     def forward(self, *args: object, **kwargs: object) -> Fields:
         if "labels" in kwargs:  # as in `predict`, so that no loss is computed

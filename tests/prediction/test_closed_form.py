@@ -104,6 +104,21 @@ def test_pixels_in_several_chunks(compare):
     assert compare(laplace, x) == 0
 
 
+def test_calibrate_and_evaluate(monkeypatch, exact_examples):
+    model, x, y = Net().double(), normal(400, 4), torch.randint(3, (400,))
+    laplace = sl.fit(
+        model, [(normal(50, 4), y[:50])], "classification", head(model), structure="kron"
+    )
+    found = laplace.calibrate([(x, y)])
+    report = found.evaluate([(-x, y)])
+    assert exact_examples == {"predict": [], "measure": [1, 1]}  # the trials
+    monkeypatch.setattr(predictor, "_FEWEST_OUTPUTS", math.inf)
+    wanted = laplace.calibrate([(x, y)])
+    assert exact_examples["measure"][-1] == 400
+    torch.testing.assert_close(found.predict(x).probs, wanted.predict(x).probs, rtol=0, atol=1e-5)
+    assert str(report) == str(wanted.evaluate([(-x, y)]))
+
+
 def test_the_choice_goes_by_size_and_the_set_up_lasts_as_long_as_the_posterior(exact_examples):
     model, x = Net(), torch.randn(400, 4)
     laplace = fitted(model, x, subnet=head(model), structure="kron")

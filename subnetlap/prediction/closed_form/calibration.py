@@ -26,7 +26,7 @@ class ForwardOnly:
 
     def saved(self) -> Saved:
         """Its part of a file."""
-        novelty = Novelty.saved(self.novelty)
+        novelty = self.novelty.saved()
         own = {"layers": self.layers, "last": self.last, "ridge": self.ridge, "noise": self.noise}
         tensors = {_STEM + name: tensor for name, tensor in novelty.tensors.items()}
         return Saved({_KEY: {**own, **asdict(self.adjustment), **novelty.header}}, tensors)
