@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .errors import SubnetlapError, check_count
-from .evaluation.figure import draw_reliability, require_matplotlib
+from .evaluation.figure import draw_reliability, load_pyplot
 from .evaluation.outcomes import gaussian_mean, top_label
 from .evaluation.statistics import reliability_curve
 from .prediction.result import Prediction
@@ -158,7 +158,4 @@ def _series(name: str, value: Numbers, length: int | None = None) -> torch.Tenso
 def _axes(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
-    require_matplotlib("subnetlap.plot")
-    from matplotlib import pyplot
-
-    return pyplot.subplots(layout="constrained")[1]
+    return load_pyplot("subnetlap.plot").subplots(layout="constrained")[1]

@@ -6,7 +6,7 @@ which saves a third set of draws.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..data.subsample import AnnotatedBatch
+from ..decisions.held_back import HeldBackScores
 from ..likelihoods.links.quadrature import Quadrature
 from ..novelty.features import NoveltyFeatures
 from ..posterior.linearisation import linearise
 from ..prediction.calibration import Calibration
 from ..prediction.drawn.examples import Examples
-from ..prediction.drawn.ridges import Measurement as Round
-from ..prediction.drawn.ridges import at_ridge, first_ridge, next_ridge
+from ..prediction.drawn.ridges import Round, at_ridge, first_ridge, next_ridge
 from ..prediction.predictor import Measurement, Wanted
 from ..prediction.ranked import RankedClasses, ranked, ranked_softmax, ranks_of, thinned
 from ..prediction.rival import RankedTemperatureScaling
@@ -29,7 +29,7 @@ from ..support.devices import CPU
 from ..support.pieces import slices
 from ..support.reservoir import TableSample
 from .search import Observations, Positions, Search, TunedLink
-from .strategy import WEAK, HeldBack, Strategy, candidate_ridges, evidence_terms
+from .strategy import WEAK, Strategy, candidate_ridges, evidence_terms
 
 _PRIOR_TARGETS = 1024  # that the prior is found on
 _LINK_TARGETS = 8192  # that the rest is tuned on
@@ -59,6 +59,7 @@ class Rounds(Strategy[AnnotatedBatch]):
         return Examples.read(self.predictor.state, self.predictor.session, groups)
 
     def find_prior(self, tuning: _Inputs) -> None:
+        """Move the predictor to the prior that is settled, or else to the widest affordable."""
         state = self.predictor.state
         first = linearise(self.predictor.session, state.spec, tuning.batches[0])
         self._rival = RankedTemperatureScaling(first.layout.width)
@@ -73,39 +74,33 @@ class Rounds(Strategy[AnnotatedBatch]):
         covariance = self.predictor.state.covariance
         columns, terms = self._measure(examples, [self._candidates[WEAK], covariance.ridge])
         features = (columns[name].to(covariance.device) for name in NoveltyFeatures._fields)
+        rival_scale = self._rival.best_scale(columns["rows"], columns["ranks"])
+        left_for_link = 1 - self.predictor.state.likelihood.link.allowance.prior_share
         return Observations(
             positions=[self._positions(columns["rows"], columns["spreads"][:, 1:])],
             ridges=[covariance.ridge],
             features=NoveltyFeatures(*features),
             examples=columns["examples"].to(covariance.device),
             evidence_terms=terms,
-            ranks=columns["ranks"],
+            tolerance=left_for_link * self._whole_tolerance(columns["rows"], rival_scale),
+            rival_scale=rival_scale,
         )
-
-    def link_tolerance(self, observed: Observations) -> float:
-        assert observed.ranks is not None
-        spent = self.predictor.state.likelihood.link.allowance.prior_share
-        return (1 - spent) * self._whole_tolerance(observed.positions[0].f[:, 0], observed.ranks)
 
     def calibration(self, link: TunedLink) -> Calibration:
         novelty_ridges = self._candidates[WEAK], link.ridge
         return Calibration(self.predictor.state, link.adjustment, novelty_ridges, link.novelty)
 
-    def predict(self, calibration: Calibration, examples: _Inputs) -> Iterator[HeldBack]:
+    def score(self, calibration: Calibration, held: _Inputs, into: HeldBackScores) -> Tensor:
         predictor = replace(self.predictor, calibration=calibration)
-        for group, fields in predictor.predict(examples.batches, Wanted(for_scoring=True)):
+        terms = torch.zeros(2, dtype=torch.float64, device=CPU)
+        for group, fields in predictor.predict(held.batches, Wanted(for_scoring=True)):
             fields["novelty"] = fields["novelty"].to(predictor.session.dtype)
             for row, y in enumerate(group.y.split(1)):  # scoring takes copies of the probabilities
                 one = {name: values[row : row + 1] for name, values in fields.items()}
-                terms = evidence_terms(group.likelihood, group.layout.fold(one["mean"]), y)
-                yield HeldBack(one, y, group.layout, terms)
+                into.add(one, y, group.layout)
+                terms += evidence_terms(group.likelihood, group.layout.fold(one["mean"]), y)
             del fields, one
-
-    def fit_rival(
-        self, calibration: Calibration, observed: Observations, tuning: _Inputs, held_back: _Inputs
-    ) -> float:
-        assert observed.ranks is not None
-        return self._rival.best_scale(observed.positions[0].f[:, 0], observed.ranks)
+        return terms
 
     def _widest_log_ridge(self, tuning: _Inputs) -> float:
         """That of the widest prior within its share of the tolerance."""
@@ -132,7 +127,8 @@ class Rounds(Strategy[AnnotatedBatch]):
         factors = spreads.new_tensor(_FACTORS).view(-1, 1, 1)
         positions = self._positions(columns["rows"], spreads * factors)
         search = Search(state, Quadrature(self.predictor.session.dtype), [positions])
-        choice = search.widest(self._whole_tolerance(columns["rows"], columns["ranks"]))
+        rival_scale = self._rival.best_scale(columns["rows"], columns["ranks"])
+        choice = search.widest(self._whole_tolerance(columns["rows"], rival_scale))
         variance = max(1e-300, float(spreads.mean()) / state.covariance.scale)
         return Round(log_ridge, math.log(variance), math.log(_FACTORS[max(1, choice.ridge)]))
 
@@ -142,8 +138,7 @@ class Rounds(Strategy[AnnotatedBatch]):
         sample = TableSample(_LINK_TARGETS, most_bytes)
         terms = torch.zeros(2, dtype=torch.float64, device=CPU)
         seen = 0
-        grid = terms.new_tensor(ridges)
-        for measurement in self.predictor.measure(examples.batches, grid):
+        for measurement in self.predictor.measure(examples.batches, terms.new_tensor(ridges)):
             group = measurement.group
             sample.add(self._columns(measurement, seen))
             seen += len(group.batch)
@@ -183,12 +178,12 @@ class Rounds(Strategy[AnnotatedBatch]):
         feature_rows = torch.arange(len(rows), device=CPU)
         return Positions(likelihood, rows[:, None], shares[:, None], spreads[:, None], feature_rows)
 
-    def _whole_tolerance(self, rows: Tensor, ranks: Tensor) -> float:
+    def _whole_tolerance(self, rows: Tensor, rival_scale: float) -> float:
         """For the prior and the link together."""
         if self.tolerance is not None:
             return self.tolerance
         plain, _ = ranked_softmax(self._rival.classes, rows)
-        best, _ = ranked_softmax(self._rival.classes, self._rival.best_scale(rows, ranks) * rows)
+        best, _ = ranked_softmax(self._rival.classes, rival_scale * rows)
         affordable = _SHARE_OF_GAIN * float(best[:, 0].mean() - plain[:, 0].mean())
         usual = self.predictor.state.likelihood.link.allowance.tolerance
         return min(usual, max(_LEAST_TOLERANCE, affordable))

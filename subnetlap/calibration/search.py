@@ -60,7 +60,8 @@ class Observations(NamedTuple):
     features: NoveltyFeatures  # for each number in `Prediction.novelty` that has a target
     examples: Tensor  # the number of the example that each row of those belongs to
     evidence_terms: Tensor  # of the plain network, summed
-    ranks: Tensor | None = None  # of the labels, if the positions are a vocabulary's
+    tolerance: float | None  # of their NLL, that may be spent on caution; None for the default
+    rival_scale: float = 1.0  # if the strategy fits it on just these positions
 
     def with_novelty(self, novelty: Tensor) -> list[Positions]:
         """Give the positions, each with the novelty of its row of the features."""
@@ -80,25 +81,19 @@ class TunedLink(NamedTuple):
 
 
 def tune_link(
-    predictor: Predictor,
-    clean: Observations,
-    shifted: Observations | None,
-    *,
-    tolerance: float | None,
-    shift_tolerance: float | None,
+    predictor: Predictor, clean: Observations, shifted: Observations | None, tolerance: float | None
 ) -> TunedLink:
     """Learn novelty from the clean data, and then search the ridge and the link.
 
-    `tolerance` is the clean NLL that may be spent on caution, and `shift_tolerance` the most that
-    may be spent on the shifted data's NLL.
+    `tolerance` is the most of the clean data's NLL that may be spent on the shifted data's.
     """
     novelty, held_out = Novelty.fit(clean.features, clean.examples, predictor.state)
     quadrature = Quadrature(predictor.session.dtype)
     search = Search(predictor.state, quadrature, clean.with_novelty(held_out))
-    choice = search.widest(tolerance)
+    choice = search.widest(clean.tolerance)
     if shifted is not None:
         positions = shifted.with_novelty(novelty(shifted.features))
-        choice = search.for_shift(choice, positions, shift_tolerance)
+        choice = search.for_shift(choice, positions, tolerance)
     return TunedLink(novelty, choice.adjustment, clean.ridges[choice.ridge], search.noise(choice))
 
 
@@ -198,17 +193,15 @@ class Search:
 
     def _nll(self, data: Sequence[Positions], choice: Choice) -> float:
         noise = self.noise(choice)
-        log_probs = []
+        total: Tensor | float = 0.0
         for part in data:
             link = part.likelihood.at_noise_factor(noise).link
             spread = part.spreads[:, :, choice.ridge] / self._state.scale_at(noise)
             novelty = torch.zeros_like(part.f[..., :1]) if part.novelty is None else part.novelty
-            log_probs.append(
-                link.calibrated_log_prob(
-                    part.f, spread, novelty, choice.adjustment, part.y, self._quadrature
-                )
+            total = total + link.calibrated_log_prob(
+                part.f, spread, novelty, choice.adjustment, part.y, self._quadrature
             )
-        nll = -float(sum(log_probs)) / sum(len(part.f) for part in data)
+        nll = -float(total) / sum(len(part.f) for part in data)
         return nll if math.isfinite(nll) else math.inf
 
     def _clean_nll(self, choice: Choice) -> float:

@@ -14,7 +14,7 @@ from ..jacobians.differentiator import Session
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.choice import choose_predictor
-from ..prediction.drawn.examples import Examples, PartT
+from ..prediction.drawn.examples import PartT
 from ..prediction.predictor import Wanted
 from .rounds import Rounds
 from .search import tune_link
@@ -57,7 +57,14 @@ def _calibrate(
     strategy: Strategy[PartT], groups: Iterable[Batch], shifted_groups: Iterable[Batch] | None
 ) -> Calibration:
     # Sample and split.
-    tuning, held_back = _split(strategy.sample(groups), strategy.too_few)
+    examples = strategy.sample(groups)
+    tuning, held_back = examples.split()
+    if examples.labelled < _FEWEST_EXAMPLES or len(tuning) < _FEWEST_TO_TUNE:
+        raise SubnetlapError(
+            f"calibrate needs at least {_FEWEST_EXAMPLES} examples with a target, and "
+            + strategy.too_few.format(count=examples.labelled)
+        )
+    del examples  # its halves are copies
     shifted = None if shifted_groups is None else strategy.sample(shifted_groups)
     if shifted is not None and not shifted.labelled:
         raise SubnetlapError("shifted has no targets that count; leave it out, or label it.")
@@ -65,40 +72,21 @@ def _calibrate(
     # Narrow down the prior, then learn novelty and search the link among the priors that are left.
     strategy.find_prior(tuning)
     observed = strategy.observe(tuning)
-    link = tune_link(
-        strategy.predictor,
-        observed,
-        None if shifted is None else strategy.observe(shifted),
-        tolerance=strategy.link_tolerance(observed),
-        shift_tolerance=strategy.tolerance,
-    )
+    observed_shift = None if shifted is None else strategy.observe(shifted)
+    link = tune_link(strategy.predictor, observed, observed_shift, strategy.tolerance)
     calibration = strategy.calibration(link)
 
     # Score the held-back examples, as `predict` will score new ones.
     scores = HeldBackScores(calibration.state.likelihood)
-    evidence_terms = observed.evidence_terms
-    for predicted in strategy.predict(calibration, held_back):
-        scores.add(predicted.fields, predicted.y, predicted.layout)
-        evidence_terms = evidence_terms + predicted.evidence_terms
-        del predicted  # a vocabulary's probabilities are large
-    _warn_of_training_data(strategy.predictor.state, evidence_terms)
+    held_back_terms = strategy.score(calibration, held_back, scores)
+    _warn_of_training_data(calibration.state, observed.evidence_terms + held_back_terms)
 
     return replace(
         calibration,
         guarantees=scores.finish(),
-        rival_scale=strategy.fit_rival(calibration, observed, tuning, held_back),
+        rival_scale=strategy.fit_rival(calibration, observed, [tuning, held_back]),
         forward_only=strategy.calibrate_forward_only(tuning, shifted),
     )
-
-
-def _split(examples: Examples[PartT], too_few: str) -> tuple[Examples[PartT], Examples[PartT]]:
-    tuning, held_back = examples.split()
-    if examples.labelled < _FEWEST_EXAMPLES or len(tuning) < _FEWEST_TO_TUNE:
-        raise SubnetlapError(
-            f"calibrate needs at least {_FEWEST_EXAMPLES} examples with a target, and "
-            + too_few.format(count=examples.labelled)
-        )
-    return tuning, held_back
 
 
 def _warn_of_training_data(state: FitState, evidence_terms: Tensor) -> None:

@@ -2,18 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple
+from typing import ClassVar, Generic
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from ..decisions.held_back import HeldBackScores
 from ..likelihoods.base import FoldedLikelihood
-from ..likelihoods.links.base import Fields
-from ..model.layout import OutputLayout
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
@@ -28,15 +27,6 @@ _DECADES = np.concatenate([np.arange(10, 4, -1), np.arange(4, -6.1, -0.25)])
 WEAK = _DECADES.tolist().index(-5)
 REFERENCE = _DECADES.tolist().index(0)
 _REFERENCE_SHARE = 0.3
-
-
-class HeldBack(NamedTuple):
-    """The calibrated prediction for a few held-back examples."""
-
-    fields: Fields
-    y: Tensor
-    layout: OutputLayout
-    evidence_terms: Tensor
 
 
 @dataclass(eq=False)
@@ -60,27 +50,24 @@ class Strategy(ABC, Generic[PartT]):
     def observe(self, examples: Examples[PartT]) -> Observations:
         """Gather what novelty and the link are tuned on."""
 
-    def link_tolerance(self, observed: Observations) -> float | None:
-        """Say how much of the clean data's NLL the search may spend; None for the default."""
-        return self.tolerance
-
     @abstractmethod
     def calibration(self, link: TunedLink) -> Calibration:
         """Give the posterior with the tuned link, as yet without guarantees."""
 
     @abstractmethod
-    def predict(self, calibration: Calibration, examples: Examples[PartT]) -> Iterator[HeldBack]:
-        """Predict for the examples in order, with the numbers that `Laplace.predict` would give."""
+    def score(
+        self, calibration: Calibration, held: Examples[PartT], into: HeldBackScores
+    ) -> Tensor:
+        """Add the held-back examples' predictions to the scores, and sum their `evidence_terms`."""
 
-    @abstractmethod
     def fit_rival(
-        self,
-        calibration: Calibration,
-        observed: Observations,
-        tuning: Examples[PartT],
-        held_back: Examples[PartT],
+        self, calibration: Calibration, observed: Observations, halves: list[Examples[PartT]]
     ) -> float:
-        """Find the plain network's best scale, which `evaluate` compares the posterior with."""
+        """Find the plain network's best scale, which `evaluate` compares the posterior with.
+
+        The `halves` are the examples that were `observed`, and those that were held back.
+        """
+        return observed.rival_scale
 
     def calibrate_forward_only(
         self, tuning: Examples[PartT], shifted: Examples[PartT] | None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from ..decisions.held_back import HeldBackScores
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import TOGETHER, OutputLayout
 from ..novelty.features import NoveltyFeatures, is_flat
@@ -23,9 +24,9 @@ from ..prediction.rival import choose_rival, row_sample
 from ..support import budget
 from ..support.devices import CPU, send, to_float64
 from ..support.reservoir import BoundedSample, Sizing, Table
-from .forward_only import ForwardFeatures, ForwardMeasurer, usable_layers
+from .forward_only import ForwardMeasurer, usable_layers
 from .search import Observations, Positions, TunedLink, tune_link
-from .strategy import REFERENCE, WEAK, HeldBack, Strategy, candidate_ridges, evidence_terms
+from .strategy import REFERENCE, WEAK, Strategy, candidate_ridges, evidence_terms
 
 _MOST_EXAMPLES = 30_000
 # The search takes at most this many positions, and fewer of many classes, to bound its time.
@@ -57,20 +58,27 @@ class Measured:
 
     @property
     def example_bytes(self) -> int:
+        """What one example takes of the sample's memory."""
         return NOTE.itemsize + Table(self.columns).row_bytes
 
     @property
     def f(self) -> Tensor:
+        """The folded outputs in float64."""
         return to_float64(self.columns["outputs"])
 
     @property
     def y(self) -> Tensor:
+        """The folded targets."""
         return self.columns["y"]
 
     def features(self) -> NoveltyFeatures:
+        """Gather what novelty reads of the examples."""
         spreads = self.columns["spreads"][:, :, [WEAK, REFERENCE]].movedim(2, 0)
         layers = self.columns["layers"].flatten(0, -3)
         return NoveltyFeatures.of(self.likelihood, self.layout, self.f, spreads, layers)
+
+
+_Sample = Examples[Measured]
 
 
 @dataclass(eq=False)
@@ -95,7 +103,7 @@ class Sweep(Strategy[Measured]):
         self._grid = send(ridges, state.covariance.device)
         self._forward = ForwardMeasurer(state, self.predictor.session, self._grid)
 
-    def sample(self, groups: Iterable[Batch]) -> Examples[Measured]:
+    def sample(self, groups: Iterable[Batch]) -> _Sample:
         most_bytes = budget.CALIBRATION_SAMPLE.of(self.predictor.session.memory_limit)
         sample = BoundedSample[Measured](
             _MOST_EXAMPLES, most_bytes, fewest_rows=1, sizing=Sizing.EXACT
@@ -106,7 +114,7 @@ class Sweep(Strategy[Measured]):
             sample.offer(measured, measured.example_bytes)
         return Examples.of(sample)
 
-    def observe(self, examples: Examples[Measured]) -> Observations:
+    def observe(self, examples: _Sample) -> Observations:
         return self._observations(examples.parts, self._searched)
 
     def calibration(self, link: TunedLink) -> Calibration:
@@ -116,28 +124,25 @@ class Sweep(Strategy[Measured]):
         novelty_ridges = self._ridges[WEAK], self._ridges[REFERENCE]
         return Calibration(state, link.adjustment, novelty_ridges, link.novelty)
 
-    def predict(self, calibration: Calibration, examples: Examples[Measured]) -> Iterator[HeldBack]:
+    def score(self, calibration: Calibration, held: _Sample, into: HeldBackScores) -> Tensor:
         state = calibration.state
         place = self._nearest(state.covariance.ridge)
-        for part in examples.parts:
+        for part in held.parts:
             likelihood = part.likelihood.at_noise_factor(state.noise)
             spread = part.columns["spreads"][:, :, place] / state.scale_at(state.noise)
             novelty = calibration.novelty_of(part.features(), part.layout)
             fields = calibration.fields(likelihood, part.layout, part.f, spread, novelty)
             fields["novelty"] = novelty
             fields = {name: v.to(self.predictor.session.dtype) for name, v in fields.items()}
-            terms = evidence_terms(part.likelihood, part.f, part.y)
-            yield HeldBack(fields, part.y, part.layout, terms)
+            into.add(fields, part.y, part.layout)
+        return _evidence_terms(held.parts)
 
     def fit_rival(
-        self,
-        calibration: Calibration,
-        observed: Observations,
-        tuning: Examples[Measured],
-        held_back: Examples[Measured],
+        self, calibration: Calibration, observed: Observations, halves: list[_Sample]
     ) -> float:
+        tuning, held_back = halves
         likelihood = calibration.state.likelihood  # whose noise the scale is relative to
-        rival = choose_rival(likelihood.link, tuning.parts[0].layout, ranked=False)
+        rival = choose_rival(likelihood.link, tuning.parts[0].layout)
         if rival is None:
             return 1.0
         sample = row_sample(budget.RIVAL_SAMPLE.of(self.predictor.session.memory_limit))
@@ -148,7 +153,7 @@ class Sweep(Strategy[Measured]):
         return rival.best_scale(**sample.sample())
 
     def calibrate_forward_only(
-        self, tuning: Examples[Measured], shifted: Examples[Measured] | None
+        self, tuning: _Sample, shifted: _Sample | None
     ) -> ForwardOnly | None:
         parts = tuning.parts + (shifted.parts if shifted else [])
         layers = usable_layers([part.columns["forward_layers"] for part in parts])
@@ -167,16 +172,11 @@ class Sweep(Strategy[Measured]):
             }
             return replace(part, columns=part.columns | seen)
 
-        def observe(examples: Examples[Measured]) -> Observations:
+        def observe(examples: _Sample) -> Observations:
             return self._observations(list(map(without_backward, examples.parts)), slice(None))
 
-        link = tune_link(
-            self.predictor,
-            observe(tuning),
-            None if shifted is None else observe(shifted),
-            tolerance=self.tolerance,
-            shift_tolerance=self.tolerance,
-        )
+        observed_shift = None if shifted is None else observe(shifted)
+        link = tune_link(self.predictor, observe(tuning), observed_shift, self.tolerance)
         positions = tuple(self._forward.layers[index].positions[0] for index in layers)
         return ForwardOnly(positions, last, link.ridge, link.noise, link.adjustment, link.novelty)
 
@@ -187,11 +187,9 @@ class Sweep(Strategy[Measured]):
         """What the sample keeps of a measurement, with what a forward pass alone shows."""
         group = measurement.group
         f = to_float64(measurement.outputs)
-        forward = ForwardFeatures.none(f)
-        if measurement.rows is not None:
-            forward = self._forward.measure(
-                group.batch, measurement.rows, f, group.likelihood, group.layout
-            )
+        forward = self._forward.measure(
+            group.batch, measurement.rows, f, group.likelihood, group.layout
+        )
         layers = measurement.layer_scores
         columns = {
             "y": send(group.y, f.device),
@@ -208,7 +206,6 @@ class Sweep(Strategy[Measured]):
         share = most / sum(int(part.notes["targets"].sum()) for part in parts)
         features = []
         numbers: list[Tensor] = []
-        terms = torch.zeros(2, dtype=torch.float64, device=CPU)
         alike: dict[object, list[Positions]] = {}
         for part in _joined(parts):
             counted = part.likelihood.labels.counted(part.y, part.layout)
@@ -217,7 +214,6 @@ class Sweep(Strategy[Measured]):
             features.append(part.features().rows(has_novelty.flatten()))
             part_numbers = send(torch.from_numpy(part.notes["number"].astype(int)), counted.device)
             numbers.append(part_numbers[has_novelty.nonzero()[:, 0]])
-            terms += evidence_terms(part.likelihood, part.f, part.y)
 
             chosen = counted & send(_lottery(part) < share, counted.device)
             is_whole = part.layout.axis == TOGETHER  # targets of any form, one for each example
@@ -236,8 +232,14 @@ class Sweep(Strategy[Measured]):
             ridges=self._ridges[searched],
             features=NoveltyFeatures(*map(torch.cat, zip(*features, strict=True))),
             examples=torch.cat(numbers),
-            evidence_terms=terms,
+            evidence_terms=_evidence_terms(parts),
+            tolerance=self.tolerance,
         )
+
+
+def _evidence_terms(parts: list[Measured]) -> Tensor:
+    none = torch.zeros(2, dtype=torch.float64, device=CPU)
+    return sum((evidence_terms(part.likelihood, part.f, part.y) for part in parts), none)
 
 
 def _joined(parts: list[Measured]) -> Iterator[Measured]:

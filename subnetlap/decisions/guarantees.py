@@ -119,11 +119,9 @@ class Guarantees:
         tables = {name: saved.tensors[f"held_back.{name}"] for name in header["tables"]}
         lengths = {len(table) for table in tables.values()}
         are_tables = all(t.ndim == 2 and t.dtype == torch.float32 for t in tables.values())
-        if set(tables) - set(TABLES) or not are_tables:
+        shape = None if header["shape"] is None else tuple(header["shape"])
+        if set(tables) - set(TABLES) or not are_tables or len(lengths) > 1:
             raise KeyError("held_back")
-        if len(lengths) > 1 or not isinstance(header["axis"], int | None):
-            raise KeyError("held_back")
-        shape = None if header["shape"] is None else tuple(map(int, header["shape"]))
         if shape is not None and math.prod(shape) != tables["misfit"].shape[1]:
             raise KeyError("held_back")
         return cls(tables, header["axis"], shape)

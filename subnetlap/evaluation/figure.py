@@ -1,7 +1,7 @@
 """A report's figure, and the drawing that it shares with `sl.plot`."""
 
 from collections.abc import Mapping
-from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -31,12 +31,13 @@ class Curves(NamedTuple):
     axis_labels: tuple[str, ...] = ()  # of the reliability's two values, and of the loss
 
 
-def require_matplotlib(user: str) -> None:
-    """Raise an ImportError that names the `user` and the cure, if matplotlib is missing."""
+def load_pyplot(user: str) -> ModuleType:
+    """Import `matplotlib.pyplot`, or raise an ImportError that names its `user` and the cure."""
     try:
-        import_module("matplotlib")
+        from matplotlib import pyplot
     except ImportError as error:
         raise ImportError(f"{user} needs matplotlib: pip install matplotlib") from error
+    return pyplot
 
 
 def draw_reliability(ax: "Axes", curve: Curve, style: LineStyle) -> None:
@@ -51,9 +52,7 @@ def draw_reliability(ax: "Axes", curve: Curve, style: LineStyle) -> None:
 
 def draw(curves: Curves, names: Mapping[str, str]) -> "Figure":
     """Draw a report's panels side by side. `names` are those of the methods in the legends."""
-    require_matplotlib("A report's plot")
-    from matplotlib import pyplot
-
+    pyplot = load_pyplot("A report's plot")
     panels = 3 if curves.reliability else 1
     figure = pyplot.figure(figsize=(4 * panels, 3.6), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]

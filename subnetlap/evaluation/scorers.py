@@ -18,8 +18,10 @@ from ..decisions.guarantees import Guarantees
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.softmax import entropy_of
 from ..model.layout import OutputLayout
+from ..posterior.linearisation import Linearisation
+from ..prediction.predictor import Predictor
 from ..prediction.ranked import multiplicities, ranked, ranked_softmax, ranks_of, thinned
-from ..prediction.rival import RankedTemperatureScaling, Rival, TunedNoise, as_rows
+from ..prediction.rival import RankedTemperatureScaling, Rival, TunedNoise, as_rows, choose_rival
 from ..support.devices import CPU
 from . import statistics
 from .statistics import Curve, Statistic
@@ -223,12 +225,14 @@ class RealScorer(Scorer):
         return statistics.coverage_curve(scores["holding_level"])
 
 
-def choose_scorer(rival: Rival, guarantees: Guarantees | None) -> Scorer:
-    """Choose the scorer for a rival's rows. It scores the `guarantees` if they reach `LEVEL`."""
+def choose_scorer(predictor: Predictor, group: Linearisation) -> Scorer | None:
+    """Choose the scorer for outputs like the group's. A user's own likelihood has none."""
+    guarantees = predictor.calibration.guarantees if predictor.calibration else None
     if guarantees and not guarantees.reaches(LEVEL):
         guarantees = None
-    if isinstance(rival, RankedTemperatureScaling):
-        return VocabularyScorer(rival, guarantees)
+    if not predictor.sweeps_ridges:
+        return VocabularyScorer(RankedTemperatureScaling(group.layout.width), guarantees)
+    rival = choose_rival(group.likelihood.link, group.layout)
     if isinstance(rival, TunedNoise):
         return RealScorer(rival, guarantees)
-    return ClassScorer(rival, guarantees)
+    return None if rival is None else ClassScorer(rival, guarantees)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import torch
-from torch import Tensor
 
 from ..data.batches import Batch
 from ..errors import SubnetlapError
@@ -16,7 +15,6 @@ from ..posterior.linearisation import linearise
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.choice import choose_predictor
-from ..prediction.rival import choose_rival
 from ..support.devices import CPU
 from ..support.pieces import slices
 from ..support.randomness import generator
@@ -42,9 +40,7 @@ def evaluate(
     """Score the posterior beside its rivals on labelled `groups`, each of which is read once."""
     predictor, groups = choose_predictor(session, state, calibration, groups, FOR_SCORING)
     first = linearise(session, state.spec, next(groups))
-    rival = choose_rival(first.likelihood.link, first.layout, ranked=not predictor.sweeps_ridges)
-    guarantees = calibration.guarantees if calibration else None
-    scorer = choose_scorer(rival, guarantees) if rival else None
+    scorer = choose_scorer(predictor, first)
 
     scale = calibration.rival_scale if calibration else None
     reader = Reader(predictor, scorer, scale).read(chain([first.batch], groups))
@@ -70,14 +66,19 @@ def evaluate(
         for method, usual in alarms.items():
             table[method]["unfamiliar_auroc"] = statistics.detection_auroc(usual, strange[method])
 
-    temperature = rival.temperature(scale) if rival and scale else None
+    temperature = None
+    names = {"laplace": "Laplace", "plain": "plain network"}
+    curves = Curves(novelty)
+    if scorer and scale:
+        temperature = scale**scorer.rival.temperature_power
+        names["temperature"] = scorer.rival.name
+        reliability = {method: scorer.reliability(columns) for method, columns in scores.items()}
+        risk = {name: statistics.risk_curve(c["doubt"], c["loss"]) for name, c in scores.items()}
+        curves = Curves(novelty, reliability, risk, scorer.axis_labels)
+    names = {method: names[method] for method in scores}
     notes = list(_notes(reader, len(sample["example"]), temperature, table))
-    rival_name = {"temperature": rival.name} if rival else {}
-    names = {"laplace": "Laplace", **rival_name, "plain": "plain network"}
-    curves = _curves(scorer, scores, novelty)
-    return Report(
-        *scores_and_differences(table), temperature, reader.examples, notes, names, curves
-    )
+    estimates, differences = scores_and_differences(table)
+    return Report(estimates, differences, temperature, reader.examples, notes, names, curves)
 
 
 def _columns_of(method: str, sample: Columns) -> Columns:
@@ -135,16 +136,6 @@ def _alarms(reader: Reader, scale: float | None) -> Columns:
             # Rounded, so that examples of other lengths with one value at every position still tie.
             alarms[method] = (sums / counts).float()
     return alarms
-
-
-def _curves(
-    scorer: Scorer | None, scores: dict[str, Columns], novelty: dict[str, Tensor]
-) -> Curves:
-    if scorer is None:
-        return Curves(novelty)
-    reliability = {method: scorer.reliability(columns) for method, columns in scores.items()}
-    risk = {method: statistics.risk_curve(c["doubt"], c["loss"]) for method, c in scores.items()}
-    return Curves(novelty, reliability, risk, scorer.axis_labels)
 
 
 def _notes(reader: Reader, kept: int, temperature: float | None, table: ByMethod) -> Iterator[str]:

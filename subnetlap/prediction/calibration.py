@@ -1,6 +1,5 @@
 """What `Laplace.calibrate` found, and the predictions that follow from it."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Self
 
@@ -68,17 +67,12 @@ class Calibration:
 
     @classmethod
     def restore(cls, saved: Saved, state: FitState) -> Self:
-        """Read what `saved` gave, for the fit `state`. A KeyError says that the file is damaged."""
+        """Read what `saved` gave, for the fit `state`. Loading has checked the header's values."""
         header = saved.header["calibration"]
-        scale, onset, strength = (float(header[key]) for key in ("scale", "onset", "strength"))
-        weak, reference = map(float, header["ridges"])
-        rival_scale = float(header["rival_scale"])
-        positive = (scale, weak, reference, rival_scale)
-        is_finite = all(map(math.isfinite, (*positive, onset, strength)))
-        if not (is_finite and min(positive) > 0 and strength >= 0):
-            raise KeyError("calibration")
+        link = Adjustment(header["scale"], header["onset"], header["strength"])
+        weak, reference = header["ridges"]
         novelty = Novelty.restore(saved, state.curvature.device)
         guarantees = Guarantees.restore(saved)
         forward_only = ForwardOnly.restore(saved, state)
-        link = Adjustment(scale, onset, strength)
+        rival_scale = header["rival_scale"]
         return cls(state, link, (weak, reference), novelty, guarantees, rival_scale, forward_only)

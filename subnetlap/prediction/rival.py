@@ -32,6 +32,7 @@ class Rival(ABC):
     """A way to scale what the plain network says."""
 
     name: ClassVar[str]  # as a report calls it
+    temperature_power: ClassVar[int]  # of the scale, as people quote it: higher for less sure
 
     @abstractmethod
     def rows(self, link: Link, outputs: Tensor, layout: OutputLayout) -> Tensor:
@@ -49,15 +50,12 @@ class Rival(ABC):
     def best_scale(self, rows: Tensor, targets: Tensor) -> float:
         """Find the scale with the lowest NLL, for rows (n, m)."""
 
-    @abstractmethod
-    def temperature(self, scale: float) -> float:
-        """Give the scale as people quote it, higher for less sure."""
-
 
 class TemperatureScaling(Rival):
     """For classes. A row holds logits, and its target each class's share."""
 
     name = "temperature scaling"
+    temperature_power = -1
 
     def rows(self, link: Link, outputs: Tensor, layout: OutputLayout) -> Tensor:
         return link.without_variance(to_float64(outputs), layout)["logits"].to(CPU)
@@ -89,9 +87,6 @@ class TemperatureScaling(Rival):
 
         # No error speaks for less confidence.
         return _scale_without_slope(slope, floor=1.0 if is_flawless else 0.0)
-
-    def temperature(self, scale: float) -> float:
-        return 1 / scale
 
 
 @dataclass(frozen=True)
@@ -130,6 +125,7 @@ class TunedNoise(Rival):
     """For real targets. A row holds one output's mean and variance, and its target the value."""
 
     name = "tuned noise"
+    temperature_power = 1
 
     def rows(self, link: Link, outputs: Tensor, layout: OutputLayout) -> Tensor:
         fields = link.without_variance(to_float64(outputs), layout)
@@ -146,14 +142,9 @@ class TunedNoise(Rival):
         squares = (targets[:, 0] - rows[:, 0]).square() / rows[:, 1]
         return max(float(squares.mean().sqrt()), 1e-30)
 
-    def temperature(self, scale: float) -> float:
-        return scale
 
-
-def choose_rival(link: Link, layout: OutputLayout, *, ranked: bool) -> Rival | None:
-    """Choose the rival by what the link says of such outputs. A vocabulary's is `ranked`."""
-    if ranked:
-        return RankedTemperatureScaling(layout.width)
+def choose_rival(link: Link, layout: OutputLayout) -> Rival | None:
+    """Choose the rival by what the link says of such outputs, which are not a vocabulary's."""
     outputs = torch.zeros(1, layout.positions, layout.width, dtype=torch.float64, device=CPU)
     fields = link.without_variance(outputs, layout)
     if "logits" in fields:

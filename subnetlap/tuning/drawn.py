@@ -16,7 +16,7 @@ from ..posterior.state import FitState
 from ..prediction.drawn.draws import Draws, plain_draws
 from ..prediction.drawn.examples import Examples
 from ..prediction.drawn.passes import Passes, Tally
-from ..prediction.drawn.ridges import Measurement, at_ridge, first_ridge, next_ridge
+from ..prediction.drawn.ridges import Round, at_ridge, first_ridge, next_ridge
 from ..support import budget
 from ..support.devices import CPU, send, widen
 from ..support.pieces import slices
@@ -57,7 +57,7 @@ def by_validation(
         nlls[ridge] = curve(0.0)
         gain = nlls[ridge] - curve(factor)
         plain_nll = curve(_LOG_FACTORS[0])
-        rounds.append(Measurement(ridge, curve.log_variance(), factor))
+        rounds.append(Round(ridge, curve.log_variance(), factor))
         ridge = next_ridge(rounds, low, high, is_last=False)
         del passes, curve
         if gain < _SMALL_GAIN or ridge in nlls:

@@ -10,10 +10,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import subnetlap as sl
+from subnetlap.evaluation.scorers import ClassScorer
 from subnetlap.fitting import defaults
 from subnetlap.jacobians.differentiator import Session
 from subnetlap.jacobians.jvp import Route
 from subnetlap.prediction.drawn import passes
+from subnetlap.prediction.rival import TemperatureScaling
 from tests.helpers.oracle import assert_matches
 from tests.helpers.peak import peak_of
 from tests.helpers.problems.language import causal, text
@@ -179,7 +181,10 @@ def test_the_report_is_that_of_the_exact_road(monkeypatch):
     """For the plain network and its temperature, which no posterior changes."""
     test, laplace = [text(12, 4, seed=4, **HOT)], fit(prior_precision=1e4)
     found = laplace.evaluate(test, unfamiliar=X)
-    monkeypatch.setattr("subnetlap.prediction.choice._may_draw", lambda *args: False)
+    monkeypatch.setattr(
+        "subnetlap.evaluation.steps.choose_scorer",
+        lambda *args: ClassScorer(TemperatureScaling(), None),
+    )
     wanted = laplace.evaluate(test, unfamiliar=X)
     assert found.temperature == pytest.approx(wanted.temperature, 2e-3)
     for metric, scores in wanted.scores.items():

@@ -1,7 +1,7 @@
-"""Finding the prior's level in a few measurements, as each needs draws of its own.
+"""Finding the prior's level in a few rounds, as each needs draws of its own.
 
-A measurement says by what factor the variances should best be multiplied. They go as the ridge to
-a power between −1 and 0, which the last two measurements show.
+A round says by what factor the variances should best be multiplied. They go as the ridge to
+a power between −1 and 0, which the last two rounds show.
 """
 
 import math
@@ -14,7 +14,7 @@ _FIRST_VARIANCE = 0.02  # of a training position's logits, weighted by their pro
 _FLATTEST = 0.25  # power that a step relies on
 
 
-class Measurement(NamedTuple):
+class Round(NamedTuple):
     """What one round at one ridge has shown, in natural logarithms."""
 
     ridge: float
@@ -43,7 +43,7 @@ def first_ridge(state: FitState, classes: int, low: float, high: float) -> float
     return min(max(low, math.log(mean)), high)
 
 
-def next_ridge(rounds: list[Measurement], low: float, high: float, *, is_last: bool) -> float:
+def next_ridge(rounds: list[Round], low: float, high: float, *, is_last: bool) -> float:
     """Step to the logarithm of the ridge that should give the last round's best variances.
 
     A last step is not checked, so towards a wider prior it assumes the steepest power.
