@@ -80,7 +80,9 @@ class Accumulator:
         self.curvature = self.curvature.for_rows(self.curvature.kept_rows + examples_left * rows)
         request = spec.request(layout, self.curvature.row_bytes)
         sides = self.curvature.by_layer and spec.clip is None
-        request = replace(request, keeps_sides=sides, sums_directions=sides, counts_positions=True)
+        request = replace(
+            request, keeps_outer_products=sides, sums_directions=sides, counts_positions=True
+        )
         _ = group.y  # targets that do not fit have the plainer error, so they are checked first
         noise_groups = self._noise_groups(group)
         sums = []

@@ -10,7 +10,7 @@ from ..jacobians.differentiator import Session
 from ..jacobians.engines.layerwise import Recording
 from ..jacobians.engines.padding import may_mask
 from ..jacobians.guards.attribution import AttributionGuard
-from ..jacobians.guards.independence import pick_probe
+from ..jacobians.guards.independence import pick_pair
 from ..jacobians.outer import LayerUse, leading_form
 from ..select.structural import observed_order
 from ..structures.kron.sizes import FactorSize, block_size, side_sizes
@@ -58,7 +58,7 @@ class ModelCosts:
 def measure_costs(session: Session, batch: Batch) -> ModelCosts:
     """Run one or two of the batch's examples, and work out each of the session's layers' cost."""
     examples = 1 if session.profile(batch).branches else 2
-    probe = pick_probe(batch)[0][:examples].to(session.device)
+    probe = pick_pair(batch)[0][:examples].to(session.device)
     # The work of forming a whole gradient for each direction, as for a weight that is normalised.
     gradient_work: defaultdict[int, int] = defaultdict(int)
     if batch.is_whole:
@@ -66,16 +66,18 @@ def measure_costs(session: Session, batch: Batch) -> ModelCosts:
         masks = True
     else:
         outlines = session.profile(batch).outlines
-        recording = Recording(session.sandbox, probe, session.parts, by_layer=True, single=outlines)
+        recording = Recording(
+            session.sandbox, probe, session.parts, by_layer=True, outlines=outlines
+        )
         slow = recording.uncovered | (AttributionGuard().check(recording) if len(probe) > 1 else {})
         masks = may_mask(recording.outputs)
         uses = {use.part.position: [] for use in recording.uses}
         for use in recording.uses:
             if use.reducer.layer:
                 uses[use.part.position].append(use.reducer.layer)
-        for feed in recording.feeds:
-            largest = max((use.part for use in feed.uses), key=lambda part: part.size)
-            gradient_work[largest.position] += feed.reducer.work
+        for derived in recording.derived_uses:
+            largest = max((use.part for use in derived.uses), key=lambda part: part.size)
+            gradient_work[largest.position] += derived.reducer.work
 
     # A layer costs a backward pass down to its first use.
     order = dict.fromkeys([*observed_order(session.sandbox, probe), *uses])

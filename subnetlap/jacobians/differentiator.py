@@ -75,10 +75,6 @@ class Differentiator:
         return type(self)(self.call, self.subnet, old.engine, self.memory_limit, old.by_layer)
 
     @property
-    def knowledge(self) -> Findings:  # SHIM
-        return self.findings
-
-    @property
     def plan(self) -> Plan:
         """The engines that were last used. A later change of plan leaves it as it is."""
         note = ""

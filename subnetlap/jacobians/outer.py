@@ -104,7 +104,7 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Sides:
+class Operands:
     """The two operands of one term, for some examples. Its rows are Σₜ left ⊗ right.
 
     One is the cotangents, (K, examples, groups, T, n), and the other the inputs, with 1 for K.
@@ -160,7 +160,7 @@ class OuterProducts:
         step = max(1, min(most, elements // per_example))
         return (slice(start, start + step) for start in range(0, cotangents.shape[1], step))
 
-    def sides(self, examples: slice, form: MatrixForm, with_bias: bool) -> Iterator[Sides]:
+    def operands(self, examples: slice, form: MatrixForm, with_bias: bool) -> Iterator[Operands]:
         """Each term's operands for some examples, with `left` over the outputs of `form`."""
         for term in self.terms:
             cotangents = term.cotangents[:, examples]
@@ -169,7 +169,7 @@ class OuterProducts:
             if swapped and with_bias:
                 cotangents = F.pad(cotangents, (0, 1))
             bias = float(term.has_bias) if with_bias and not swapped else None
-            yield Sides(cotangents, partial(term.use.inputs, examples, bias), swapped, counted)
+            yield Operands(cotangents, partial(term.use.inputs, examples, bias), swapped, counted)
 
     def dense(self) -> Tensor:
         """The weight's rows multiplied out, (examples, K, size)."""

@@ -79,15 +79,15 @@ class KronSums:
         of_cotangents = self.factors[part.position][form.inputs_first]
         of_inputs = self.factors[part.position][not form.inputs_first]
         for examples in products.slices():
-            for sides in products.sides(examples, form, with_bias=False):
-                of_cotangents.add(vectors_of(sides.left, True))
+            for operands in products.operands(examples, form, with_bias=False):
+                of_cotangents.add(vectors_of(operands.left, True))
                 if count_inputs:
                     counted = observed[examples]
-                    positions = sides.left.shape[3]
+                    positions = operands.left.shape[3]
                     if counted.shape[1] != positions:
                         counted = counted.any(dim=1, keepdim=True).expand(-1, positions)
-                    mask = True if counted.all() else counted.to(sides.right.device)
-                    inputs = vectors_of(sides.right, mask)
+                    mask = True if counted.all() else counted.to(operands.right.device)
+                    inputs = vectors_of(operands.right, mask)
                     of_inputs.add(inputs)
                     self.positions[part.position] += inputs.shape[1] * inputs.shape[2]
 

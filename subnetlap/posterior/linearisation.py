@@ -110,7 +110,7 @@ class Linearisation:
         what = f"The covariance of {block.width:,} classes at {block.positions:,} positions"
         require_memory(needed, float64_device(self.session.device), what, cure)
         count = block.positions * block.width
-        return RowRequest(count, block.width, row_bytes, needed, keeps_sides=True)
+        return RowRequest(count, block.width, row_bytes, needed, keeps_outer_products=True)
 
     def each_output(self, outputs: Outputs) -> Directions:
         """One direction for each output, so that the rows are the Jacobian."""

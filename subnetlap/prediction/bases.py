@@ -122,7 +122,7 @@ class SpreadsAlone(Basis):
     def request(self, row_bytes: int, priors: int) -> RowRequest:
         count = math.prod(self.blocks.shape)
         example_bytes = 32 * count * (priors * self.width + self.group.layout.width)
-        return RowRequest(count, self.width, row_bytes, example_bytes, keeps_sides=True)
+        return RowRequest(count, self.width, row_bytes, example_bytes, keeps_outer_products=True)
 
     def directions(self, outputs: Outputs) -> Directions:
         contrasts = self.group.likelihood.link.contrasts(outputs.f)

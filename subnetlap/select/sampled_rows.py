@@ -115,7 +115,7 @@ class RowSampler:
                 layout = group.layout
                 if group.spec.request(layout).directions > affordable and not exact:
                     group = replace(group, spec=replace(group.spec, kind="mc"))
-                request = replace(group.spec.request(layout), keeps_sides=self._by_layer)
+                request = replace(group.spec.request(layout), keeps_outer_products=self._by_layer)
                 if exact:
                     width = _jacobian_width(group)
                     request = replace(request, directions=layout.positions * width, multiple=width)

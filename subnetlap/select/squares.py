@@ -47,7 +47,7 @@ def _add_layer(products: OuterProducts, weights: Tensor, totals: Tensor) -> None
     else:
         sums = totals.new_zeros(len(totals), form.groups, form.outputs, form.inputs)
     for examples in products.slices():
-        terms = list(products.sides(examples, form, with_bias=False))
+        terms = list(products.operands(examples, form, with_bias=False))
         left = _joined([_vectors(term.left, form.outputs, totals) for term in terms])
         right = _joined([_vectors(term.right, form.inputs, totals) for term in terms])
         if is_matrix and form.inputs_first:
@@ -96,7 +96,7 @@ def _add_lookups(products: OuterProducts, weights: Tensor, totals: Tensor) -> No
     """For an embedding. Only the rows of an example's own tokens are touched."""
     table = totals.view(len(totals), *products.form.shape)
     for examples in products.slices():
-        terms = list(products.sides(examples, products.form, with_bias=False))
+        terms = list(products.operands(examples, products.form, with_bias=False))
         tokens = torch.cat([term.inputs for term in terms], dim=3)[0, :, 0]
         cotangents = torch.cat([term.cotangents for term in terms], dim=3)[:, :, 0].to(totals.dtype)
         same = (tokens.unsqueeze(2) == tokens.unsqueeze(1)).to(totals.dtype)

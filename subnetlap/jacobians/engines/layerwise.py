@@ -21,7 +21,6 @@ from ..guards.coverage import CoverageGuard
 from ..guards.graph import read_graph
 from ..rows import Block
 from . import padding
-from .derived import DerivedUse
 from .provenance import Provenance
 from .recorder import Recorder, TappedOutput, Visit
 from .taps import read_slots
@@ -38,12 +37,14 @@ class Recording:
     differentiable: bool = False
     shortcuts: Handler | None = None  # a CPU's quicker ways to run the functions
     by_layer: bool = False  # whole weights' rows come as `OuterProducts`
-    single: Collection[int] = ()  # the `ForwardProfile.outlines` of a single example
+    outlines: Collection[int] = ()  # the `ForwardProfile.outlines` of a single example
 
     def __post_init__(self) -> None:
         sandbox = self.sandbox
         coverage = CoverageGuard(sandbox, self.parts)
-        provenance = Provenance(len(self.batch), self.single, sandbox.constants, coverage.sentinels)
+        provenance = Provenance(
+            len(self.batch), self.outlines, sandbox.constants, coverage.sentinels
+        )
         execute = self.shortcuts or with_wide_linear
         if self.differentiable:
             execute = lambda func, args, kwargs: func(*args, **kwargs)  # noqa: E731
@@ -67,10 +68,6 @@ class Recording:
             self.uses += [replace(o.use, slot=o.leaf, keeps_cotangent=True) for o in untapped]
         positions = {origin.use.part.position for origin in untapped}
         self.uncovered = coverage.faults(leaves, positions, excused=is_single)  # they get no block
-
-    @property
-    def feeds(self) -> list[DerivedUse]:  # SHIM
-        return self.derived_uses
 
     def blocks(
         self,

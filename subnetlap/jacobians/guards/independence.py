@@ -127,9 +127,6 @@ def pick_pair(batch: Batch) -> tuple[Batch, bool]:
     return batch[chosen].map(Tensor.detach), second is not None
 
 
-pick_probe = pick_pair  # SHIM
-
-
 def _require_users_outputs(
     sandbox: Sandbox, batch: Batch, outputs: Tensor, profile: ForwardProfile
 ) -> None:

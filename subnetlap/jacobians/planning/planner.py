@@ -144,7 +144,7 @@ class Planner:
             differentiable=self.differentiable,
             shortcuts=plan.shortcuts,
             by_layer=self.findings.by_layer,
-            single=plan.profile.outlines,
+            outlines=plan.profile.outlines,
         )
 
     def rows_of(self, blocks: Mapping[int, Block], examples: int, directions: int) -> Rows:

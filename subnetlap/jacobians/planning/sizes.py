@@ -77,7 +77,7 @@ class RowRequest:
     multiple: int = 1  # pieces hold whole multiples of this many directions
     row_bytes: int = 0  # that it needs for each row
     example_bytes: int = 0  # that it needs for each example
-    keeps_sides: bool = False  # it never multiplies a layer's outer products out
+    keeps_outer_products: bool = False  # it never multiplies a layer's outer products out
     sums_directions: bool = False  # it loses nothing if they come one at a time
     counts_positions: bool = False  # it needs to know which of a layer's positions are padding
 
@@ -106,7 +106,7 @@ def divide(
     one_pass = 3 * profile.largest_bytes + itemsize * footprint.fixed
     fixed = profile.activation_bytes + one_pass + request.example_bytes
     row = request.row_bytes + itemsize * footprint.per_direction
-    if not request.keeps_sides:
+    if not request.keeps_outer_products:
         row += itemsize * footprint.expanded
     row += 3 * itemsize * sum(p.count for e, ps in assigned.items() if e != "layerwise" for p in ps)
     if "functional" in assigned:

@@ -123,7 +123,7 @@ class EngineTrials:
             parts,
             shortcuts=shortcuts,
             by_layer=self._by_layer,
-            single=reference.profile.outlines,
+            outlines=reference.profile.outlines,
         )
 
     def _try_layerwise(self, recording: Recording, reference: AutogradReference) -> Faults:

@@ -36,7 +36,7 @@ class Sizes:
         sizes = np.array([call.row_sizes for call in recording.calls], dtype=np.int64)
         self._inputs, self._outputs = sizes.reshape(-1, 2).T
         ruled = {part.position: part for call in recording.calls for part, _ in call.rules}
-        as_products = request.keeps_sides and recording.by_layer
+        as_products = request.keeps_outer_products and recording.by_layer
         multiplied = [p for p in ruled.values() if not (as_products and p.entries is None)]
         self._dense = sum(part.count for part in parts if part.position not in ruled)
         self._rows = self._dense + 3 * sum(part.count for part in multiplied)

@@ -139,7 +139,9 @@ class DrawnPredictor(Predictor):
         covariance = self.state.covariance
         size = math.prod(layout.shape)
         row_bytes = covariance.row_bytes + 12 * size
-        request = RowRequest(k * layout.positions, k, row_bytes, 8 * k * size, keeps_sides=True)
+        request = RowRequest(
+            k * layout.positions, k, row_bytes, 8 * k * size, keeps_outer_products=True
+        )
         blocks = []
         for chunk in group.chunks(request, top_classes):
             blocks.append(chunk.blocks(lambda rows: covariance.diagonal_blocks(rows, k)))

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ...cpu.products import matmul
 from ...support.devices import convert_like
-from ...support.products import matmul
 
 
 @dataclass(frozen=True, eq=False)

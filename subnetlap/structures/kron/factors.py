@@ -12,9 +12,9 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from ...cpu.products import linear, suits_onednn
 from ...support.devices import CPU, convert_like
 from ...support.memory import require_memory
-from ...support.products import linear, suits_onednn
 from ...support.randomness import signs
 from ..factorise import eigen
 from .basis import Basis

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...errors import SubnetlapError
-from ...jacobians.outer import Sides
+from ...jacobians.outer import Operands
 from ...jacobians.rows import Rows
 from ...support.devices import at_least_float32, to_float64
 from ..base import InputScores
@@ -81,7 +81,7 @@ def _input_score(covariance: LayerCovariance, rows: Rows) -> Tensor:
     return log_sizes(sums[:, :2] / sums[:, 2:])
 
 
-def _lengths_and_count(sides: Sides, basis: Basis, weights: Tensor) -> Tensor:
+def _lengths_and_count(sides: Operands, basis: Basis, weights: Tensor) -> Tensor:
     """(examples, 3): the two square lengths summed over one use's positions, and their number."""
     inputs = sides.right[0]
     is_flat = inputs.shape[2] == 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...jacobians.outer import MatrixForm, OuterProducts, Sides
+from ...jacobians.outer import MatrixForm, Operands, OuterProducts
 from ...jacobians.rows import Rows
 from ...subnet import TensorPart
 from ...support.devices import to_float64
@@ -138,10 +138,10 @@ class Layer:
                 return None
         return products
 
-    def sides(self, products: OuterProducts, examples: slice) -> Iterator[Sides]:
+    def sides(self, products: OuterProducts, examples: slice) -> Iterator[Operands]:
         """The sides of each use in `products_in`, for some of the examples."""
         assert self.shape.form is not None
-        return products.sides(examples, self.shape.form, self.has_bias)
+        return products.operands(examples, self.shape.form, self.has_bias)
 
     def matrices_in(self, rows: Rows) -> Tensor:
         """The layer's rows multiplied out, (examples, K, groups, left order, right order)."""
@@ -217,7 +217,7 @@ class Layer:
         sums.right.add(inputs)
         sums.count += (sizes > 0).flatten(1).any(dim=1).sum()
 
-    def _add_sides(self, sides: Sides, groups: Sequence[int]) -> None:
+    def _add_sides(self, sides: Operands, groups: Sequence[int]) -> None:
         sums = self.sums_for(sides.swapped)
         is_flat = sides.cotangents.shape[3] == 1
         for factor, directions in sums.targets(groups):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...jacobians.outer import Sides
+from ...jacobians.outer import Operands
 from ...jacobians.products import grouped_product
 from ...jacobians.rows import Rows
 from ...support.devices import convert_like, to_float64
@@ -98,7 +98,7 @@ def _tokens_used(covariance: LayerCovariance, segments: Sequence[Rows]) -> Tenso
     return torch.cat(tokens).unique()
 
 
-def _sweep_flat(covariance: LayerCovariance, sides: Sides, size: int, ridges: Tensor) -> Tensor:
+def _sweep_flat(covariance: LayerCovariance, sides: Operands, size: int, ridges: Tensor) -> Tensor:
     """At one position, no row is ever formed."""
     left = covariance.left
     right = covariance.right
