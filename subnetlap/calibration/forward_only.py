@@ -17,7 +17,7 @@ from ..jacobians.outer import OuterProducts
 from ..jacobians.rows import Block, Rows
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout
-from ..model.signature import parameters_of, positional_names
+from ..model.signature import signature_of
 from ..novelty.features import is_flat
 from ..posterior.state import FitState
 from ..prediction.closed_form.finding import last_among
@@ -76,7 +76,7 @@ class ForwardMeasurer:
         if not self._scorers:
             self._prepare(batch)
             return self.measure(batch, rows, f, likelihood, layout)
-        inputs = by_name(positional_names(parameters_of(sandbox.model)), *batch.arguments())
+        inputs = by_name(signature_of(sandbox.model).positional, *batch.arguments())
         real = guess_real(inputs, len(batch), ignored_masks(inputs, batch.tensors))
         real = self.state.output.mask_as_run(sandbox.model, real)
         last = [sandbox.constants[position] for position in self.last_positions]

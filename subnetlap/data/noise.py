@@ -11,8 +11,7 @@ from .batches import Batch, first_bad_row
 from .forms import were_split
 from .frames import column_names, counts_rows, is_table
 from .graphs import is_uncuttable
-from .labelling import Labelling, packed_batch, with_part
-from .labelling import is_noise_alone as is_noise_alone  # SHIM: a plain import will do
+from .labelling import Labelling, is_noise_alone, packed_batch, with_part
 from .reading import labelled_batch
 from .values import UserValue, as_pair, axes_of, has_items, is_array, without
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO
@@ -15,23 +15,23 @@ from torch import Tensor
 from ..support import budget
 from ..support.devices import CPU
 from .batches import Batch
-from .graphs import Split
-from .streams import GroupSource, progress_bar
+from .streams import progress_bar
 
 _LEAST_SPOOLED_BYTES = 4096
 
 
-class Replay:
-    """Groups that can be gone through many times. Get one from `replaying`.
+class Replay(ExitStack):
+    """Groups that can be gone through many times, inside a `with` block.
 
-    Tensors beyond `room` bytes go to a nameless temporary file, and placeholders keep their shapes.
+    Tensors beyond a share of `memory_limit` go to a nameless temporary file, which is deleted
+    afterwards, and placeholders keep their shapes.
     """
 
-    def __init__(self, groups: Iterable[Batch], room: int, stack: ExitStack) -> None:
+    def __init__(self, groups: Iterable[Batch], memory_limit: int) -> None:
+        super().__init__()
         self.examples: int | None = None  # once all have been read
         self._source = iter(groups)
-        self._room = room
-        self._stack = stack
+        self._room = budget.REPLAY.of(memory_limit)
         # Each group, with where its tensors start in the file, by the ids of their placeholders.
         self._kept: list[tuple[Batch, dict[int, int]]] = []
 
@@ -47,7 +47,7 @@ class Replay:
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        return self._stack.enter_context(tempfile.TemporaryFile())
+        return self.enter_context(tempfile.TemporaryFile())
 
     def _store(self, starts: dict[int, int], tensor: Tensor) -> Tensor:
         is_large = tensor.layout == torch.strided and tensor.nbytes >= _LEAST_SPOOLED_BYTES
@@ -66,32 +66,16 @@ class Replay:
         return values.view(tensor.dtype).view(tensor.shape).to(tensor.device)
 
 
-@contextmanager
-def replaying(groups: Iterable[Batch], memory_limit: int) -> Iterator[Replay]:
-    """A `Replay` of the groups, whose file is deleted afterwards."""
-    with ExitStack() as stack:
-        yield Replay(groups, budget.REPLAY.of(memory_limit), stack)
-
-
 @dataclass(frozen=True, eq=False)
-class ReplayedStream(GroupSource):
-    """The groups of a `Replay`, each turned into those that one head or side reads.
-
-    The options of its methods took effect when the groups were first read.
-    """
+class ReplayedStream:
+    """The groups of a `Replay`, each turned into those that one head or side reads."""
 
     replay: Replay
     turn: Callable[[Batch], Iterable[Batch]]
     progress: bool | None
 
-    def labelled(
-        self, caption: str, allow_empty: bool = False, *, split: Split | None = None
-    ) -> Iterator[Batch]:
-        return self.inputs(caption)
-
-    def inputs(
-        self, caption: str, keep_graph: bool = False, allow_empty: bool = False
-    ) -> Iterator[Batch]:
+    def groups(self, caption: str) -> Iterator[Batch]:
+        """Go through them once, under a progress bar with this caption."""
         examples = self.replay.examples
         progress = self.progress if examples else False  # the first pass has the stream's own bar
         with progress_bar(caption, examples, progress) as bar:

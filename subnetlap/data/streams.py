@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, islice, starmap
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,32 +23,17 @@ from .reading import unlabelled_batch
 from .values import PLAIN_SEQUENCES, UserValue, axes_of, has_items, is_array, is_sequence
 
 _PROGRESS_DELAY_SECONDS = 2
-# SHIM: until every caller names its split, which is then required.
-_SPLITS = {"Tune": Split.VALIDATION, "Calibrate": Split.VALIDATION, "Evaluate": Split.TEST}
 
 _Items = Iterator[tuple[int, UserValue]]  # the user's batches, numbered and adapted
 
 
-class GroupSource(Protocol):
-    """Gives groups: batches of like examples, each small enough to hold many at once.
-
-    `caption` heads the progress bar. Data without examples is refused unless `allow_empty`.
-    """
-
-    def labelled(
-        self, caption: str, allow_empty: bool = False, *, split: Split | None = None
-    ) -> Iterator[Batch]:
-        """Groups with targets, detached and checked for NaN. Of a graph, those in `split`."""
-
-    def inputs(
-        self, caption: str, keep_graph: bool = False, allow_empty: bool = False
-    ) -> Iterator[Batch]:
-        """Groups without targets, which are detached unless `keep_graph`."""
-
-
 @dataclass(eq=False, kw_only=True)
-class Stream(GroupSource):
-    """The user's data, with all that is needed to read it as groups of examples."""
+class Stream:
+    """The user's data, with all that is needed to read it as groups.
+
+    A group is a batch of like examples, small enough to hold many at once. `caption` heads the
+    progress bar. Data without examples is refused unless `allow_empty`.
+    """
 
     data: UserValue
     parser: Parser
@@ -79,30 +63,16 @@ class Stream(GroupSource):
         """Whether the data can be read only once."""
         return isinstance(self.data, Iterator)
 
-    @property
-    def arity(self) -> int:  # SHIM
-        return self.parser.arity
-
-    @property
-    def adapter_keeps_all(self) -> bool:  # SHIM
-        return not self.parser.has_adapter
-
-    def items(self, may_be_a_pair: bool) -> _Items:  # SHIM
-        return self._items(may_be_a_pair=may_be_a_pair)
-
-    def labelled(
-        self, caption: str, allow_empty: bool = False, *, split: Split | None = None
-    ) -> Iterator[Batch]:
-        split = split or _SPLITS.get(caption, Split.TRAINING)
+    def labelled(self, caption: str, *, split: Split, allow_empty: bool = False) -> Iterator[Batch]:
+        """Groups with targets, detached and checked for NaN. Of a graph, those in `split`."""
         items = self._items(may_be_a_pair=True)
         batches = (self._labelled(item, number, split) for number, item in items)
         for group in self._groups(batches, caption, allow_empty):
             check_finite(group)
             yield group
 
-    def inputs(
-        self, caption: str, keep_graph: bool = False, allow_empty: bool = False
-    ) -> Iterator[Batch]:
+    def inputs(self, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
+        """Groups without targets, which are detached unless `keep_graph`."""
         single = self.parser.one_input(self.data, lambda doubt, choice: warn(f"{doubt} {choice}"))
         batches = (
             self._checked_inputs(unlabelled_batch(item, number, self.parser.arity))
@@ -110,7 +80,7 @@ class Stream(GroupSource):
         )
         if not keep_graph:
             batches = (batch.map(Tensor.detach) for batch in batches)
-        return self._groups(batches, caption, allow_empty)
+        return self._groups(batches, caption, allow_empty=False)
 
     def has_targets(self) -> bool | None:
         """Whether the data has targets, by its first batch; None if it has no batch.

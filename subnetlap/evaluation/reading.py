@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.batches import Batch, first_bad_row
 from ..errors import SubnetlapError
 from ..likelihoods.links.base import Fields
-from ..model.positions import real_positions
+from ..model.layout import real_positions
 from ..posterior.linearisation import Linearisation, linearise
 from ..prediction.predictor import Predictor, Wanted
 from ..prediction.rival import row_sample

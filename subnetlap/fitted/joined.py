@@ -9,7 +9,7 @@ from typing import Self
 
 from ..data.batches import Batch
 from ..data.graphs import Split
-from ..data.replay import Replay, ReplayedStream, replaying
+from ..data.replay import Replay, ReplayedStream
 from ..posterior.differentiation import differentiator_for
 from ..prediction.views import ViewCalibrations, view_states
 from ..types import Data
@@ -61,8 +61,8 @@ class Joined(Fitted):
         """A replay of the `groups`, and one of any `more`. They share the room for one."""
         limit = self.differentiator.memory_limit // (1 if more is None else 2)
         with ExitStack() as stack:
-            first = stack.enter_context(replaying(groups, limit))
-            yield first, None if more is None else stack.enter_context(replaying(more, limit))
+            first = stack.enter_context(Replay(groups, limit))
+            yield first, None if more is None else stack.enter_context(Replay(more, limit))
 
     def _replaying_validation(
         self, data: Data, shifted: Data | None

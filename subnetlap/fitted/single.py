@@ -92,10 +92,10 @@ class SingleOutput(Fitted):
 
     def labelled(self, data: Source, caption: str, split: Split) -> Iterator[Batch]:
         if isinstance(data, ReplayedStream):
-            return data.labelled(caption, split=split)
+            return data.groups(caption)
         return super().labelled(data, caption, split)
 
     def inputs(self, x: Source, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
         if isinstance(x, ReplayedStream):
-            return x.inputs(caption)
+            return x.groups(caption)
         return super().inputs(x, caption, keep_graph)

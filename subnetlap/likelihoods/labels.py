@@ -9,8 +9,7 @@ from torch import Tensor
 from ..data.batches import Batch, first_bad_row
 from ..errors import SubnetlapError
 from ..model.calling import ModelCall
-from ..model.layout import OutputLayout
-from ..model.positions import real_positions
+from ..model.layout import OutputLayout, real_positions
 from ..support.devices import to_float64
 from ..support.numbers import host_values
 from ..types import Numbers

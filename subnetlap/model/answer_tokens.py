@@ -15,7 +15,7 @@ from ..types import Array
 from .hugging_face import is_encoder_decoder, special_token, vocabulary_layer
 from .interceptor import intercepting
 from .results import logits_of
-from .signature import parameters_of, positional_names
+from .signature import signature_of
 from .unwrapping import innermost
 
 _BY_TOKEN = ("_ids", "_mask", "inputs_embeds")  # how the names of such inputs end
@@ -95,7 +95,7 @@ def _token_ids(tokens: object) -> tuple[int, ...]:
 
 
 def _argument_names(model: nn.Module, count: int) -> list[str]:
-    names = positional_names(parameters_of(model)) if count else ()
+    names = signature_of(model).positional if count else ()
     return [*names, *(f"argument {place}" for place in range(len(names), count))][:count]
 
 

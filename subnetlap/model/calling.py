@@ -19,7 +19,7 @@ from .hugging_face import with_decoder_inputs
 from .output_reader import OutputReader
 from .pairs import one_reward, paired, sides_of
 from .roles import Examiner, InputRoles, OtherRowsError
-from .signature import argument_counts, named_parameters
+from .signature import signature_of
 from .unwrapping import innermost
 
 
@@ -42,7 +42,7 @@ class ModelCall:
             sides = [self._read_side(side, batch) for side in sides_of(args, kwargs)]
             return torch.stack([one_reward(side) for side in sides], dim=1)
         if self.output.form is not None and self.output.head is None:
-            heads = self.output.read_heads(self.model, args, kwargs)
+            heads = self.output.form.outputs(self.output.run(self.model, args, kwargs))
             return self.seen_heads.join([_examples_of(head, batch) for head in heads], batch)
         return _examples_of(self.output.read(self.model, args, kwargs), batch)
 
@@ -74,11 +74,11 @@ class ModelCall:
         if is_pair and all(isinstance(side, Mapping) for side in data):
             data = paired(*data)
         sides = 2 if self.output.pairs else 1
-        least, most = argument_counts(self.model)
+        examiner = self.examiner(memory_limit)
         parser = Parser(
-            model=self.examiner(memory_limit),
-            arity=self.arity or sides * least,
-            most_arguments=sides * most,
+            model=examiner,
+            arity=self.arity or sides * examiner.signature.least,
+            most_arguments=sides * examiner.signature.most,
             has_adapter=self.adapter is not None,
         )
         devices = (weight.device for weight in self.model.parameters())
@@ -95,16 +95,12 @@ class ModelCall:
 
     def examiner(self, memory_limit: int) -> Examiner:
         """What asks this model how a batch can be cut."""
-        return Examiner(self, self.roles, memory_limit, pairs=self.output.pairs)
-
-    def tensor_named(self, batch: Batch, name: str) -> Tensor | None:  # SHIM
-        found = dict(zip(self.examiner(0).input_names(batch), batch.leaves, strict=False)).get(name)
-        return found if isinstance(found, Tensor) else None
+        return Examiner(self, self.roles, signature_of(self.model), memory_limit, self.output.pairs)
 
     def _read_side(self, side: Arguments, batch: Batch) -> Tensor:
         graph = lone_graph(side)
         if graph is not None:
-            side = as_arguments(graph, named_parameters(self.model))
+            side = as_arguments(graph, signature_of(self.model).named)
         return _examples_of(self.output.read(self.model, *side), batch)
 
     def _with_labels_apart(self, item: Mapping[str, object]) -> Mapping[str, object]:
@@ -113,7 +109,7 @@ class ModelCall:
             return item
         adapted = self.labelling.adapt(item, self.arity)
         moved = item.keys() - adapted.keys() - set(SPANS.values())
-        if moved and any(parameter.name in moved for parameter in named_parameters(self.model)):
+        if moved and any(parameter.name in moved for parameter in signature_of(self.model).named):
             return item
         return adapted
 

@@ -97,10 +97,6 @@ class Loan:
         self._latest = latest
         self._as_we_left_it: Snapshot | None = None
 
-    @property
-    def theirs(self) -> Snapshot:  # SHIM
-        return self.inventory.snapshot
-
     @contextmanager
     def taken(self) -> Iterator[None]:
         """Put our changes to the model in force, and give the user's state back afterwards."""

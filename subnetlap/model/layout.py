@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..data.batches import Batch
+from ..support.devices import CPU
+
 TOGETHER = 0  # in place of an axis: all of an example's outputs form one position
 
 
@@ -47,3 +50,21 @@ class OutputLayout:
         if not self.axis:
             return values.reshape(values.shape[0], *self.shape)
         return values.reshape(values.shape[0], *self.position_shape, -1).movedim(-1, self.axis)
+
+
+def real_positions(batch: Batch, layout: OutputLayout) -> Tensor | None:
+    """(examples, *layout.position_shape) booleans on the CPU, false at padding.
+
+    None if the batch marks no padding, or if the outputs have no vector for each of its tokens.
+    Outputs with one axis never line up, as they may have as many classes as tokens by chance.
+    """
+    real = batch.real
+    shape = layout.position_shape
+    if real is None or len(layout.shape) < 2 or not shape:
+        return None
+    tokens = real.shape[1]
+    if tokens == layout.positions:
+        return real.to(CPU).reshape(len(batch), *shape)
+    if len(layout.shape) == 2 and tokens == shape[0]:  # each of a token's outputs is a position
+        return real.to(CPU)[:, :, None].expand(-1, *shape)
+    return None

@@ -15,6 +15,7 @@ from ..errors import SubnetlapError, UnsupportedModelError
 from ..support.torch_internals import tree_flatten
 from .answer_tokens import AnswerTokens, answer_logits, mask_for_answers
 from .heads import HeadForm
+from .interceptor import Args, Kwargs
 from .results import Key, described, entry, logits_of
 
 _OneOutput: TypeAlias = Key | Callable[[UserValue], UserValue]
@@ -53,11 +54,11 @@ class OutputReader:
             return cls(tuple(map(_checked, output)))
         return cls(_checked(output))
 
-    def read(self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Tensor:
+    def read(self, model: nn.Module, args: Args, kwargs: Kwargs) -> Tensor:
         """Call the model, and return the one tensor. This is plain code, which can be traced."""
         if self.form is not None:
             assert self.head is not None
-            return self.read_heads(model, args, kwargs)[self.head]
+            return self.form.outputs(self.run(model, args, kwargs))[self.head]
         result = logits_of(self.run(model, args, kwargs))
         if isinstance(result, Tensor) and result.is_floating_point():
             return result
@@ -68,13 +69,6 @@ class OutputReader:
             "Say which tensor to predict with output=: a key, an index, or a function of the "
             f"model's result. fit also takes a likelihood for each of several.{hint}"
         )
-
-    def read_heads(
-        self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> list[Tensor]:
-        """Call the model, and return a tensor for each head."""
-        assert self.form is not None
-        return self.form.outputs(self.run(model, args, kwargs))
 
     def mask_as_run(self, model: nn.Module, real: Tensor | None) -> Tensor | None:
         """Where the real positions of the user's inputs lie in those that the model gets."""
@@ -100,9 +94,7 @@ class OutputReader:
         except _HoldsCode:
             return None
 
-    def run(
-        self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> UserValue:
+    def run(self, model: nn.Module, args: Args, kwargs: Kwargs) -> UserValue:
         """Call the model, and return what `output=` gives, unchecked."""
         if isinstance(self.source, AnswerTokens):
             return answer_logits(self.source, model, args, kwargs)

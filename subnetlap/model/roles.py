@@ -7,8 +7,7 @@ model cannot run on a part of it. One that runs on parts, but mixes them, is lef
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
-from inspect import Parameter
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -24,7 +23,7 @@ from .members import refuse_mixed_members, with_one_member_changed
 from .pairs import singles
 from .sandbox import Call, Sandbox, sandboxed
 from .shared_inputs import SharedInputs
-from .signature import named_parameters, positional_names
+from .signature import Signature
 
 _LARGEST_ROW = 2**24  # elements of an input that may be one example without its batch axis
 
@@ -54,6 +53,7 @@ class Examiner(ModelAnswers):
 
     call: Call
     roles: InputRoles
+    signature: Signature
     memory_limit: int
     pairs: bool  # whether a batch holds the arguments of two calls
 
@@ -69,7 +69,7 @@ class Examiner(ModelAnswers):
                 batch = self._whole(batch, sandbox)
             else:
                 batch = _unless_refused(batch)
-        names = () if self.pairs else positional_names(self._parameters)
+        names = () if self.pairs else self.signature.positional
         return replace(batch, hints=Hints(), argument_names=names)
 
     def note_axes(self, batch: Batch) -> None:
@@ -106,13 +106,9 @@ class Examiner(ModelAnswers):
 
     def input_names(self, batch: Batch) -> list[str]:
         """A name for each leaf, by forward's parameters. A pair's two sides have the same."""
-        parameters = [parameter.name for parameter in self._parameters]
+        parameters = [parameter.name for parameter in self.signature.named]
         calls = singles(batch) if self.pairs else [batch]
         return [name for call in calls for name in input_names(call, parameters)]
-
-    @cached_property
-    def _parameters(self) -> list[Parameter]:
-        return named_parameters(self.call.model)
 
     def _cut_if_possible(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
         """The batch in the first dtypes in which the model runs on a part of it; or else whole."""
@@ -160,7 +156,7 @@ class Examiner(ModelAnswers):
         if graph is not None:
             graph_numbers = attribute(graph, "batch")
             seeds = seed_rows(graph)
-            leaves, tree = tree_flatten(as_arguments(graph, self._parameters), is_uncuttable)
+            leaves, tree = tree_flatten(as_arguments(graph, self.signature.named), is_uncuttable)
             batch = replace(batch, leaves=tuple(leaves), tree=tree, batched=(False,) * len(leaves))
         batch = self._in_dtypes_that_run(batch, sandbox)
         if batch.output_rows == UNCOUNTED:

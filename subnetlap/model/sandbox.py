@@ -21,8 +21,7 @@ from ..support.torch_internals import (
     is_mixed_tf32_flags,
     own_buffers,
 )
-from .interceptor import Args, Kwargs, TorchFunction, intercepting
-from .interceptor import Handler as Handler
+from .interceptor import Args, Handler, Kwargs, TorchFunction, intercepting
 from .inventory import LatestInventory
 from .isolation import Loan, exact_autograd, modules_restored, older_cudnn_flag_off
 from .recurrence import call_without_cudnn, keep_recurrent_layers_off_cudnn, route_recurrences

@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Sequence
-from inspect import Parameter
+from typing import NamedTuple
 
 from torch import nn
 
@@ -11,32 +10,25 @@ from ..support.torch_internals import script_argument_counts
 from .unwrapping import innermost
 
 
-def parameters_of(model: nn.Module) -> list[Parameter] | None:
-    """All the parameters of the model's forward; None if it hides them, as TorchScript may."""
+class Signature(NamedTuple):
+    """What a model's forward takes. TorchScript may tell only the counts."""
+
+    named: list[inspect.Parameter]  # all but *args and **kwargs
+    positional: tuple[str, ...]  # the names of those that can be passed by position
+    least: int  # positional arguments; never 0
+    most: float
+
+
+def signature_of(model: nn.Module) -> Signature:
+    """Read the signature of the model's forward, inside any wrappers."""
+    model = innermost(model)
     try:
-        return list(inspect.signature(innermost(model).forward).parameters.values())
+        parameters = inspect.signature(model.forward).parameters.values()
     except (TypeError, ValueError):
-        return None
-
-
-def named_parameters(model: nn.Module) -> list[Parameter]:
-    """The parameters of the model's forward, without *args and **kwargs."""
-    variadic = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
-    return [p for p in parameters_of(model) or [] if p.kind not in variadic]
-
-
-def positional_names(parameters: Sequence[Parameter] | None) -> tuple[str, ...]:
-    """The names of those of a forward's parameters that can be passed by position."""
-    return tuple(p.name for p in parameters or [] if p.kind <= p.POSITIONAL_OR_KEYWORD)
-
-
-def argument_counts(model: nn.Module) -> tuple[int, float]:
-    """The least and the most positional arguments that the model takes. The least is never 0."""
-    parameters = parameters_of(model)
-    if parameters is None:
-        least, most = script_argument_counts(innermost(model))
-        return max(1, least), most or math.inf
-    positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    least = max(1, sum(p.default is p.empty for p in positional))
+        least, most = script_argument_counts(model)
+        return Signature([], (), max(1, least), most or math.inf)
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    positional = tuple(p.name for p in named if p.kind != p.KEYWORD_ONLY)
+    least = max(1, sum(p.default is p.empty for p in named[: len(positional)]))
     is_endless = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-    return least, math.inf if is_endless else len(positional)
+    return Signature(named, positional, least, math.inf if is_endless else len(positional))

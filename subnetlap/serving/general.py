@@ -19,7 +19,7 @@ from ..model.fingerprint import Fingerprint
 from ..model.interceptor import Args, Kwargs
 from ..model.isolation import modules_restored
 from ..model.roles import InputRoles
-from ..model.signature import parameters_of, positional_names
+from ..model.signature import signature_of
 from ..posterior.differentiation import differentiator_for
 from ..posterior.state import FitState
 from ..prediction.predictor import Wanted
@@ -107,7 +107,7 @@ class GeneralModule(ServedModule):
         """One call's inputs, in a form that `predict` cannot take for anything else."""
         if not kwargs:
             return args[0] if len(args) == 1 and isinstance(args[0], Tensor) else iter([(args,)])
-        names = positional_names(parameters_of(self.model)) if args else ()
+        names = signature_of(self.model).positional if args else ()
         if len(names) < len(args):
             raise SubnetlapError(
                 "The model's forward does not name its arguments, so pass them all by position, "

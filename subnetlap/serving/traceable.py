@@ -17,7 +17,7 @@ from ..likelihoods.links.quadrature import Quadrature
 from ..model.interceptor import Args, Kwargs
 from ..model.isolation import modules_restored
 from ..model.layout import OutputLayout
-from ..model.signature import parameters_of, positional_names
+from ..model.signature import signature_of
 from ..novelty.combined import Novelty
 from ..posterior.state import FitState
 from ..prediction.closed_form.last_layer import LastLayerReader
@@ -102,7 +102,7 @@ class TraceableModule(ServedModule):
         self.output = state.output
         self.class_dim = state.spec.class_dim
         self.axes = len(layout.shape) + 1
-        self.argument_names = positional_names(parameters_of(model))
+        self.argument_names = signature_of(model).positional
         self.last_paths = [names[at].split(".") for at in last]
         self.layer_paths = [names[at].split(".") for at in layers]
         self.layers = nn.ModuleDict({str(at): scorer for at, scorer in layers.items()})

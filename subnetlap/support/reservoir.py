@@ -204,6 +204,3 @@ class TableSample(BoundedSample[Table]):
         if by_key and pieces:
             table = table[np.concatenate([piece.keys for piece in pieces]).argsort().tolist()]
         return dict(table.columns)
-
-
-Reservoir = TableSample  # SHIM

@@ -7,8 +7,7 @@ from torch import nn
 import subnetlap as sl
 from subnetlap.data.batches import join
 from subnetlap.model.calling import ModelCall
-from subnetlap.model.layout import TOGETHER, OutputLayout
-from subnetlap.model.positions import real_positions
+from subnetlap.model.layout import TOGETHER, OutputLayout, real_positions
 
 IDS = torch.arange(24).reshape(4, 6) % 7
 MASK = (torch.arange(6) < torch.tensor([[6], [2], [4], [1]])).long()
