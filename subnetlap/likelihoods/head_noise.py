@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class HeadNoise(Noise):
     heads: tuple[Noise, ...]
     joined: JoinedLayout
 
-    def given(self, noise_std: Any) -> Self:
+    def given(self, noise_std: object) -> Self:
         stds = self.form.per_head("noise_std", noise_std)
         if stds is None:
             stds = [noise_std if n.is_free or not self.group_shape else None for n in self.heads]
@@ -32,7 +32,7 @@ class HeadNoise(Noise):
                 heads.append(noise if std is None else noise.given(std).absorbed())
         return replace(self, heads=tuple(heads))
 
-    def factors_to(self, noise_std: Any) -> Tensor:
+    def factors_to(self, noise_std: object) -> Tensor:
         """(heads,): by what factor each head's new `noise_std` differs from the fit's."""
         pairs = zip(self.heads, self.given(noise_std).heads, strict=True)
         factors = [old.given_after_fit(new.std).factor for old, new in pairs]

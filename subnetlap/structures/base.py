@@ -9,11 +9,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import ClassVar, Generic, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
-from typing_extensions import TypeVar  # SHIM
 
 from ..jacobians.products import self_product
 from ..jacobians.rows import Rows
@@ -124,22 +123,6 @@ class Structure(ABC):
         """G's diagonal (S,) if G has no other entries."""
         return None
 
-    @property
-    def outputs(self) -> int:  # SHIM
-        return self.noise_groups
-
-    def keep_outputs(self, count: int) -> None:  # SHIM
-        self.keep_noise_groups(count)
-
-    def add_by_output(self, rows: Rows, outputs: Sequence[int]) -> None:  # SHIM
-        self.add_by_noise_group(rows, outputs)  # type: ignore[attr-defined]
-
-    def saved_outputs(self) -> Saved:  # SHIM
-        return self.saved_shares()  # type: ignore[attr-defined]
-
-    def restore_outputs(self, saved: Saved, count: int, device: torch.device) -> None:  # SHIM
-        self.restore_shares(saved, count, device)  # type: ignore[attr-defined]
-
 
 class InputScores:
     """How unusual the layers' inputs are. This default is for a structure that cannot tell."""
@@ -157,10 +140,7 @@ class InputScores:
         return None
 
 
-_Unused = TypeVar("_Unused", default=Structure)  # SHIM: for those who write Covariance[Any]
-
-
-class Covariance(ABC, Generic[_Unused]):
+class Covariance(ABC):
     """The operator Ω⁻¹, for the precision Ω = scale · G + diag(prior) = scale · (G + ridge / W).
 
     Tuning mostly moves only the level and the scale. So one spectrum, that of W^½ G W^½, serves
@@ -292,12 +272,6 @@ class Covariance(ABC, Generic[_Unused]):
         other = type(self)(self.curvature, scale, self.prior.scaled(prior_factor))
         vars(other).update({k: value for k, value in vars(self).items() if k in self.scale_free})
         return other
-
-    def input_scores(self, rows: Rows) -> Tensor | None:  # SHIM
-        return self.layer_inputs.of_layers(rows)
-
-    def last_layer_score(self, rows: Rows, outputs: int) -> Tensor | None:  # SHIM
-        return self.layer_inputs.of_last_layer(rows, outputs)
 
 
 def sums_by_tensor(parts: Sequence[TensorPart], values: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .. import cpu
 from ..jacobians.products import grouped_product
 from ..jacobians.rows import Factored, Rows
 from ..subnet import TensorPart
@@ -78,7 +79,7 @@ class Full(Summed):
 
     def _add_sparse(self, matrix: Tensor) -> bool:
         """Add only if most columns are zeros (dead units, absent tokens), and say if it did."""
-        if not matrix.is_cpu or len(matrix) < 256:  # counting them would wait for a GPU
+        if not cpu.tuning_applies(matrix.device) or len(matrix) < 256:  # a GPU would wait to count
             return False
         if 2 * int(matrix[:32].any(dim=0).sum()) > self.size:  # a cheap look at a few rows
             return False
@@ -203,7 +204,7 @@ class FullCovariance(Covariance):
 
     def diagonal_blocks(self, rows: Rows, size: int) -> Tensor:
         at_once = len(rows)
-        if rows.device.type == "cpu":  # few enough to reuse memory, but repaying the factor's read
+        if cpu.tuning_applies(rows.device):  # reuse memory, but repay reading the factor
             at_once = max(_SLAB_ELEMENTS // self.curvature.size, self.curvature.size // 2)
         slabs = _slabs(rows.materialised(), at_once)
         return torch.cat([grouped_product(self._whiten(slab), size) for slab in slabs]) / self.scale

@@ -1,5 +1,6 @@
 """Tuning by the evidence, from the stored curvature alone."""
 
+from bisect import bisect
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ from ..posterior.evidence import common_log_det
 from ..posterior.state import FitState
 from ..structures.responses import log_det_near
 from .drawn import warn_of_evidence
-from .search import SMALL_GAIN, ByAutograd, Optimum, minimise, minimise_common, warn_of_edges
+from .search import NEGLIGIBLE, ByAutograd, Optimum, minimise, minimise_common, warn_of_edges
 from .space import DECADE, Options, Space, noise_proportions
 
 _ROUNDS = 12
@@ -36,28 +37,31 @@ def best_common_evidence(state: FitState, options: Options) -> tuple[FitState, n
     space = Space.common(state, options)
     box = _box(state, space)
     loss = state.evidence(common_log_det(state.covariance)).loss
-    factors = np.linspace(box[0, 0], box[0, 1], 13)
-    scan = (np.array([factor, box[1].mean()]) for factor in factors)
-    return minimise_common(state, loss, box, min(scan, key=lambda point: loss(point)[0]))
+    # The loss is convex, so start where its slope in the prior turns positive.
+    factors = np.linspace(box[0, 0], box[0, 1], 15)
+    noise = box[1].mean()
+    turn = bisect(factors, 0, key=lambda factor: loss(np.array([factor, noise]))[1][0])
+    start = np.array([factors[max(0, turn - 1) : turn + 1].mean(), noise])
+    return minimise_common(state, loss, box, start)
 
 
 def _separately(state: FitState, space: Space, options: Options) -> tuple[FitState, np.ndarray]:
     best = space.inside(best_common_evidence(state, options)[0])
     evidence = best.log_evidence()
     for done in range(_ROUNDS if space.noises > 1 else 1):  # only gains make the model inexact
-        optimum, promised_gain = _optimum(best, space, is_first=not done)
+        optimum, promised = _optimum(best, space, is_first=not done)
         candidate = space.moved(best, optimum.point)
-        gain = candidate.log_evidence() - evidence
-        if gain > 0:
+        rise = candidate.log_evidence() - evidence
+        if rise > 0:
             best = candidate
-            evidence += gain
-        if not gain > SMALL_GAIN or abs(gain - promised_gain) < SMALL_GAIN / 100:
+            evidence += rise
+        if not rise > NEGLIGIBLE or abs(rise - promised) < NEGLIGIBLE / 100:
             break
     return best, optimum.edges
 
 
 def _optimum(state: FitState, space: Space, is_first: bool) -> tuple[Optimum, float]:
-    """The optimum of the evidence's model around `state`, and the gain that the model promises."""
+    """The optimum of the evidence's model around `state`, and the rise that the model promises."""
     covariance = state.covariance
     box = _box(state, space)
     log_det = log_det_near(covariance, space.for_covariance(state, box))

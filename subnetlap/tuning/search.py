@@ -15,7 +15,7 @@ from ..posterior.state import FitState
 from ..support.devices import CPU, send
 from .space import Space
 
-SMALL_GAIN = 1e-4  # in nats: of the evidence, or for each validation target
+NEGLIGIBLE = 1e-4  # an improvement in nats: of the evidence, or for each validation target
 
 _MOST_STEPS = 100  # of one run
 
@@ -60,7 +60,7 @@ def minimise(
     tolerance: float,
     least_slope: float = 0.0,
 ) -> Optimum:
-    """The best of L-BFGS runs from `starts`, each until its steps gain less than `tolerance`.
+    """The best of L-BFGS runs from `starts`, each until a step improves by under `tolerance`.
 
     `stiffness` is a guess at the loss's second derivatives, and sets the units of the search. An
     edge counts only if the loss falls by `least_slope` there, as a useless layer is common.
@@ -78,7 +78,8 @@ def minimise(
             first_loss.append(value)
         return value - first_loss[0], slopes / units
 
-    options = {"ftol": tolerance, "gtol": tolerance, "maxfun": _MOST_STEPS, "maxcor": 30}
+    history = 10 if len(box) == 2 else 30  # of steps; a long one only slows a search in a plane
+    options = {"ftol": tolerance, "gtol": tolerance, "maxfun": _MOST_STEPS, "maxcor": history}
     settings: dict[str, Any] = {"jac": True, "bounds": box * units[:, None], "options": options}
     runs = [minimize(scaled_loss, start.clip(*box.T) * units, **settings) for start in starts]
     best = min(runs, key=lambda run: run.fun)

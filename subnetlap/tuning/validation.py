@@ -19,7 +19,6 @@ from ..likelihoods.links.quadrature import Quadrature
 from ..posterior.linearisation import linearise
 from ..posterior.state import FitState
 from ..prediction.choice import choose_predictor
-from ..prediction.drawn.predictor import DrawnPredictor
 from ..prediction.predictor import Wanted
 from ..support.devices import CPU, send
 from . import drawn
@@ -27,7 +26,7 @@ from .evidence import best_common_evidence
 from .head_noise import with_likeliest_head_noise
 from .passes import Read, output_chunks
 from .records import RecordedNll
-from .search import SMALL_GAIN, ByAutograd, Optimum, minimise, warn_of_edges
+from .search import NEGLIGIBLE, ByAutograd, Optimum, minimise, warn_of_edges
 from .space import DECADE, Options, Space, noise_proportions
 from .table import best_common_nll
 
@@ -51,7 +50,7 @@ def by_validation(state: FitState, read: Read, options: Options) -> FitState:
     with read(None) as (session, groups):
         space = Space.of(state, options)
         predictor, groups = choose_predictor(session, state, None, groups, Wanted())
-        needs_draws = isinstance(predictor, DrawnPredictor)
+        needs_draws = not predictor.sweeps_ridges
         if needs_draws and space.is_common:
             return drawn.by_validation(state, session, groups, options.bounds)
         if needs_draws:
@@ -95,7 +94,7 @@ def _separately(
         if not mean > _chance_improvement(improvements[index] - mean, weights, kept, space):
             break
         best = candidates[index]
-        if is_exact or mean < 10 * SMALL_GAIN:
+        if is_exact or mean < 10 * NEGLIGIBLE:
             break
     return best, optimum.edges
 
@@ -121,7 +120,7 @@ def _optimum(
         starts.append(min(scan, key=loss.value) if len(scan) > 1 else scan[0])
     stiffness = np.array([0.01] * priors + [2 / space.noises] * space.noises)
     optimum = minimise(
-        loss, box, starts, stiffness=stiffness, tolerance=1e-7, least_slope=SMALL_GAIN
+        loss, box, starts, stiffness=stiffness, tolerance=1e-7, least_slope=NEGLIGIBLE
     )
     return optimum, nll.response.is_exact
 

@@ -287,7 +287,7 @@ def test_a_posterior_follows_its_model_to_a_device_and_back(structure):
         for each in prediction, first.to(device):
             assert {value.device for value in results(each)} == {p.model.weight.device}
             assert_close(results(each), results(first), 1e-4)
-    assert laplace._state.curvature.outputs == (2 if likelihood == "regression" else 0)
+    assert laplace._state.curvature.noise_groups == (2 if likelihood == "regression" else 0)
     for call in laplace.to, first.to:
         with refused("takes a device"):
             call(torch.float64)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import subnetlap as sl
+from subnetlap.laplace import fitted_of
 from subnetlap.posterior.linearisation import linearise
 from subnetlap.structures.kron import sizes
 from subnetlap.structures.registry import STRUCTURES
@@ -41,11 +42,11 @@ def conv_case(structure, prior):
 
 def jacobian_rows(laplace, *inputs):
     """One segment of rows for each batch of inputs, with a row for each output."""
-    segments = []
-    with laplace._differentiator.open() as session:
+    fitted, segments = fitted_of(laplace), []
+    with fitted.session() as session:
         for x in inputs:
-            for batch in laplace._inputs(x, "Rows"):
-                group = linearise(session, laplace._state.spec, batch)
+            for batch in fitted.inputs(x, "Rows"):
+                group = linearise(session, fitted.state.spec, batch)
                 request = group.covariance_request(0, cure="")
                 for chunk in group.chunks(request, group.each_output):
                     segments += [rows.for_keeping() for rows in chunk.pieces()]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import subnetlap as sl
+from subnetlap.structures.full import FullCovariance
 from subnetlap.structures.registry import STRUCTURES
 from tests.helpers import oracle
 from tests.helpers.new_structure import ByTensor
@@ -86,6 +87,12 @@ def test_it_is_saved_and_loaded_with_each_outputs_share(tmp_path):
     found = {"prior_precision": tuned.prior_precision, "noise_std": tuned.noise_std}
     assert_same(tuned, fit(EVERY_WEIGHT, **found))
     assert tuned.log_evidence() > laplace.tune().log_evidence()
+
+
+def test_the_dense_covariance_serves_a_structure_that_writes_none(monkeypatch):
+    expected = fit(EVERY_WEIGHT).tune(separately=True)
+    monkeypatch.setattr(ByTensor, "covariance", lambda *arguments: FullCovariance(*arguments))
+    assert_same(fit(EVERY_WEIGHT).tune(separately=True), expected, 1e-4)
 
 
 def fit_on_one_rank(rank, folder):

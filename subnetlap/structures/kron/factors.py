@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from ... import cpu
 from ...cpu.products import linear, suits_onednn
 from ...support.devices import CPU, convert_like
 from ...support.memory import require_memory
@@ -92,13 +93,14 @@ class WholeFactor(Factor):
             x = self._add_blocks(x.flatten(0, 2))[None, None]
             if not x.numel():
                 return
+        on_cpu = cpu.tuning_applies(x.device)
         # Long sets get a product each: that needs no copy, and a narrow one is quicker so.
         if x.shape[2] < 2 * order or x.shape[1] == 1:
             x = x.flatten(1, 2)
             # Threads divide a narrow product badly, so give each some of the vectors.
-            threads = torch.get_num_threads() if x.is_cpu and x.shape[1] >= 256 else 1
+            threads = torch.get_num_threads() if on_cpu and x.shape[1] >= 256 else 1
             x = x.unflatten(1, (math.gcd(threads, x.shape[1]), -1))
-        step = _PANEL * (1 + order // (8 * _PANEL)) if x.is_cpu and order > 2 * _PANEL else order
+        step = _PANEL * (1 + order // (8 * _PANEL)) if on_cpu and order > 2 * _PANEL else order
         for start in range(0, order, step):
             stop = min(order, start + step)
             product = x[..., start:stop].mT @ x[..., :stop]

@@ -43,6 +43,7 @@ class Layered(ByNoiseGroup):
         return torch.stack(list(by_position.values())).to(CPU)
 
     def check_prior(self, prior: PerWeight) -> None:
+        """Refuse a prior that differs within a large layer, which would have to be dense."""
         large = [
             part.position
             for layer in self.layers

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ... import cpu
 from ...jacobians.outer import Operands
 from ...jacobians.products import grouped_product
 from ...jacobians.rows import Rows
@@ -155,7 +156,7 @@ def _sweep_tile(
 
 def _step(covariance: LayerCovariance, count: int, device: torch.device) -> int:
     """How many left coordinates make a tile of `count` rows."""
-    elements = _TILE_ELEMENTS if device.type == "cpu" else 16 * _TILE_ELEMENTS
+    elements = _TILE_ELEMENTS if cpu.tuning_applies(device) else 16 * _TILE_ELEMENTS
     right = covariance.right
     width = right.order if right.vectors is not None else min(right.order, 512)
     return max(1, elements // max(1, count * covariance.layer.shape.groups * width))
