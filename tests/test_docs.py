@@ -76,3 +76,14 @@ def test_the_reference_lists_the_public_names():
     for module, names in modules:
         listed = re.findall(r"`(\w+)`", names.split(";")[0])
         assert sorted(listed) == sorted(importlib.import_module(f"subnetlap.{module}").__all__)
+
+
+def test_the_map_of_the_code_names_things_that_exist():
+    page = (ROOT / "docs" / "contributing.md").read_text("utf-8")
+    paths = set(re.findall(r"`([\w/]+(?:/|\.py))`", page))
+    assert [
+        p for p in paths if not (ROOT / p).exists() and not (ROOT / "subnetlap" / p).exists()
+    ] == []
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "subnetlap").rglob("*.py"))
+    classes = set(re.findall(r"`([A-Z][a-z]\w+)[`.]", page))
+    assert [name for name in classes if f"class {name}" not in source] == []
