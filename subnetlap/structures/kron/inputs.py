@@ -40,7 +40,7 @@ def has_inputs(covariance: LayerCovariance) -> bool:
     return covariance.layer.shape.form is not None and covariance.right.vectors is not None
 
 
-def input_gains(basis: Basis) -> Tensor:
+def length_weights(basis: Basis) -> Tensor:
     """The weights (groups, values, 2) that turn an input's squares into its two square lengths."""
     unit = ((basis.values @ basis.counts).mean() / basis.order).clamp(min=1e-30)
     inverses = 1 / (basis.values / unit + _DAMPING)
@@ -69,7 +69,7 @@ def _input_score(covariance: LayerCovariance, rows: Rows) -> Tensor:
             f"Novelty needs the inputs of {layer.parts[0].name}, which only the layer-wise engine "
             'gives. Leave engine= at "auto", and see Laplace.plan; or use structure="diag".'
         )
-    weights = basis.by_coordinate(input_gains(basis).mT).mT
+    weights = basis.by_coordinate(length_weights(basis).mT).mT
     pieces = []
     for examples in products.slices():
         sums = weights.new_zeros(len(range(rows.examples)[examples]), 3)

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ...support.randomness import signs
 from ..base import Covariance
-from ..kron.inputs import KronInputScores, input_gains
+from ..kron.inputs import KronInputScores, length_weights
 from ..kron.solve import LayerCovariance
 from .base import ClosedForm, OutputCovariances
 
@@ -31,7 +31,7 @@ class LayerInputs:
         signs. They meet the symmetric root, which no choice of eigenvectors changes.
         """
         basis = self.covariance.right
-        weights = input_gains(basis)
+        weights = length_weights(basis)
         if columns >= basis.order:
             probes = torch.eye(basis.order, dtype=torch.float64, device=weights.device)[None]
         else:
@@ -74,7 +74,7 @@ class KronForm(ClosedForm):
             gains=1 / (products + ridges / layer.covariance.relative_variances) / divisors,
             basis=left.vectors[0],
             squares=left.vectors[0].square().T,
-            length_weights=input_gains(right)[0],
+            length_weights=length_weights(right)[0],
         )
         self.has_remainder = left.has_remainder
         self.row_elements = 4 * len(ridges) * left.order + 2 * right.order
