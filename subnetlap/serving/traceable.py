@@ -43,6 +43,8 @@ class Calibrated(NamedTuple):
 class SummaryTensors(Constants):
     """Holds all that a `Summary` reads, so that it moves with a module and is in its state dict."""
 
+    points: Tensor | None  # of the plain link's quadrature
+
     def __init__(
         self,
         likelihood: FoldedLikelihood,
@@ -60,7 +62,6 @@ class SummaryTensors(Constants):
         self.adjustment = Settings(astuple(calibrated.adjustment) if calibrated else ())
         tensors = {name: tensor.to(device) for name, tensor in likelihood.link.tensors().items()}
         self.link_names = list(tensors)
-        self.points: Tensor | None
         self.keep(points=points, **tensors)
 
     def forward(self) -> Summary:

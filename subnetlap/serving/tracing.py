@@ -88,7 +88,8 @@ def _of_last_layer(fitted: Fitted, example: Batch, has_branched: bool) -> Tracea
     except TooLargeError:
         raise NotTraceable("the last layer's closed form does not fit in memory") from None
     device = state.covariance.device
-    calibrated = points = None
+    calibrated = None
+    points = None
     if calibration is not None:
         calibrated = Calibrated(calibration.adjustment, calibration.novelty)
     elif isinstance(link, ClassLink):

@@ -12,6 +12,7 @@ import subnetlap as sl
 from subnetlap.prediction.closed_form import predictor
 from subnetlap.prediction.exact import ExactPredictor
 from tests.helpers.problems.serving import Net, Poisson, Segmenter, fitted, head, log_softmax
+from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
 
 FIELDS = (
     *("mean", "variance", "covariance", "novelty", "probs", "entropy", "mutual_information"),
@@ -187,3 +188,19 @@ def test_a_model_that_mixes_examples_is_refused(tmp_path):
     fitted(model, x[:40], structure="kron").save(tmp_path / "file")
     with pytest.raises(sl.UnsupportedModelError, match="example"):
         sl.load(tmp_path / "file", model).predict(x)
+
+
+@pytest.mark.second_device
+def test_on_another_device(exact_examples):
+    model, x = Net(), torch.randn(400, 4)
+    laplace = fitted(model, x, subnet=head(model), calibrated=True, structure="kron")
+    wanted = laplace.predict(x)
+    for device in OTHER, NO_FLOAT64:
+        model.to(device)
+        with torch.inference_mode():
+            found = laplace.to(device).predict(x)
+        for name in "probs", "covariance", "novelty":
+            pair = getattr(found, name).cpu(), getattr(wanted, name)
+            torch.testing.assert_close(*pair, rtol=1e-3, atol=1e-3)
+        model.cpu()
+    assert exact_examples["predict"] == []

@@ -27,9 +27,9 @@ class ForwardOnly:
     def saved(self) -> Saved:
         """Its part of a file."""
         novelty = self.novelty.saved()
-        own = {"layers": self.layers, "last": self.last, "ridge": self.ridge, "noise": self.noise}
+        keys = {"layers": self.layers, "last": self.last, "ridge": self.ridge, "noise": self.noise}
         tensors = {_STEM + name: tensor for name, tensor in novelty.tensors.items()}
-        return Saved({_KEY: {**own, **asdict(self.adjustment), **novelty.header}}, tensors)
+        return Saved({_KEY: {**keys, **asdict(self.adjustment), **novelty.header}}, tensors)
 
     @classmethod
     def restore(cls, saved: Saved, state: FitState) -> Self | None:

@@ -32,7 +32,7 @@ class FoundLayer(NamedTuple):
 
     def reader(self, form: ClosedForm) -> LastLayerReader:
         """The reader of this layer's closed form."""
-        return LastLayerReader(form, self.layer.form.outputs, self.in_order)
+        return LastLayerReader(form, self.layer, self.in_order)
 
 
 def find_last_layer(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...likelihoods.links.base import Link
 from ...model.layout import OutputLayout
 from ...structures.kron.inputs import log_sizes
-from ...structures.last_layer.base import ClosedForm, OutputCovariances, Reads
+from ...structures.last_layer.base import ClosedForm, LastLayer, OutputCovariances, Reads
 from ...support.buffers import Constants
 from ...support.devices import to_float64
 from ...support.pieces import in_pieces
@@ -47,13 +47,14 @@ class Moments(NamedTuple):
 class LastLayerReader(Constants):
     """Carries a closed form's covariances through the steps that follow the layer.
 
-    `in_order` says that the classes at a position are all the layer's `units`, as they come.
+    `in_order` says that the classes at a position are all the layer's units, as they come.
     """
 
-    def __init__(self, form: ClosedForm, units: int, in_order: bool) -> None:
+    def __init__(self, form: ClosedForm, layer: LastLayer, in_order: bool) -> None:
         super().__init__()
         self.form = form
-        self.units = units
+        self.units, features = layer.shape
+        self.row_bytes = 8 * form.row_elements + 32 * features  # with their copies on the way
         self.in_order = in_order
 
     def forward(

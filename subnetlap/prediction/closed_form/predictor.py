@@ -38,6 +38,7 @@ from .tail import LastLayerPass, NotLastLayer
 # With fewer outputs in a group, the exact predictor's backward passes cost less than the set-up.
 # The choice never depends on earlier calls, so that a repeated call gives the very same numbers.
 _FEWEST_OUTPUTS = 1000
+_BYTES_FOR_EACH_OUTPUT = 256  # its fields, and what the link makes on the way to them
 _MOST_FACTORISED = 256  # a matrix of this order takes a few milliseconds
 
 # The set-up for `predict` lives as long as the posterior. Heads share a covariance, and its tables.
@@ -95,7 +96,8 @@ class ClosedFormPredictor(Predictor):
             group = linearise(self.session, self.state.spec, batch)
             reader = None
             if self._may_read(group):
-                reader = tried = tried or self._tried_reader(group, spec, forms={})
+                tried = tried or self._tried_reader(group, spec, forms={})
+                reader = tried
             self._has_failed |= tried is None
             spread_bytes = 32 * len(ridges) * group.layout.positions * group.layout.width
             fall_back = partial(self._exact().measure, ridges=ridges)
@@ -117,16 +119,18 @@ class ClosedFormPredictor(Predictor):
             yield from fall_back([group.batch])
             return
         rows = math.ceil(math.prod(group.layout.shape) / reader.units)
-        example_bytes += rows * (8 * reader.form.row_elements + 256 * reader.units)
+        example_bytes += rows * (reader.row_bytes + _BYTES_FOR_EACH_OUTPUT * reader.units)
         step = self.session.chunk_examples(group.batch, RowRequest(1, example_bytes=example_bytes))
         for start in range(0, len(group.batch), step):
             chunk = group[start : start + step]
             try:
                 result = read(chunk, reader, self._guarded_pass(chunk))
-            except (NotLastLayer, RuntimeError) as error:
-                if not isinstance(error, NotLastLayer) and not is_out_of_memory(error):
-                    raise
+            except NotLastLayer:
                 break
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                break  # the exact predictor knows how to go on with less
             yield result
         else:
             return
