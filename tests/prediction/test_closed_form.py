@@ -11,6 +11,7 @@ from torch import nn
 import subnetlap as sl
 from subnetlap.prediction.closed_form import predictor
 from subnetlap.prediction.exact import ExactPredictor
+from tests.helpers.peak import peak_of
 from tests.helpers.problems.serving import Net, Poisson, Segmenter, fitted, head, log_softmax
 from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
 
@@ -103,6 +104,14 @@ def test_pixels_in_several_chunks(compare):
         model, x, subnet=head(model), structure="kron", class_dim=1, memory_limit=2**20
     )
     assert compare(laplace, x) == 0
+
+
+def test_the_memory_limit_holds(exact_examples):
+    model, x = Segmenter(3), torch.randn(200, 2, 8, 8)
+    options = {"structure": "kron", "class_dim": 1, "memory_limit": 2**23}
+    laplace = fitted(model, x[:12], subnet=head(model), calibrated=True, **options)
+    _, peak = peak_of(lambda: laplace.predict(x, covariance=False))
+    assert peak < 2**23 and exact_examples["predict"] == []
 
 
 def test_calibrate_and_evaluate(monkeypatch, exact_examples):
