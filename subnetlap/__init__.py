@@ -16,8 +16,7 @@ from .errors import (
 )
 from .front import fit, load
 from .jacobians.engines.rules.registry import register_rule
-from .jacobians.front import jacobian, plan
-from .jacobians.gramian import gramian
+from .jacobians.front import gramian, jacobian, plan
 from .jacobians.planning.plan import Plan
 from .laplace import Laplace
 from .model.answer_tokens import AnswerTokens

@@ -1,6 +1,6 @@
 """Second implementations that are quicker or smaller on a CPU, with the same values up to rounding.
 
-convolutions  a convolution on a tiny map as one matrix, and BatchNorm as one multiply-add
+convolutions  a convolution on a tiny map as one matrix
 wide_linear   a wide Linear layer, whose backward pass skips the positions with no cotangent
 products      matrix products through oneDNN
 pages         tables of zeros that take memory only where they are written to

@@ -1,7 +1,7 @@
-"""Quicker ways through a convolutional network, for passes long enough to repay their set-up.
+"""Convolutions on tiny maps as matrix products, for passes long enough to repay the matrices.
 
-They change the activations' memory order, which a model's `.view` may not survive. So the planner
-tries them on two examples first.
+These shortcuts change the activations' memory order, which a model's `.view` may not survive. So
+the planner tries them on two examples first.
 """
 
 from collections.abc import Hashable
@@ -21,10 +21,7 @@ _LEAST_OUTPUTS = 32
 _LEAST_INPUTS_AND_OUTPUTS = 16
 _TRIAL_BYTES = 2**23
 
-_PARAMETERS: dict[TorchFunction, str] = {
-    F.conv2d: "input weight bias stride padding dilation groups",
-    F.batch_norm: "input running_mean running_var weight bias training momentum eps",
-}
+_PARAMETERS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
 class Shortcuts:
@@ -42,14 +39,14 @@ class Shortcuts:
         return self._kernel_bytes > 0 and work > set_up
 
     def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
-        if func is not F.conv2d and func is not F.batch_norm:
+        if func is not F.conv2d:
             return with_wide_linear(func, args, kwargs)
-        named = dict(zip(_PARAMETERS[func].split(), args, strict=False)) | kwargs
+        named = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
         x = named.pop("input")
         weights = [value for value in named.values() if isinstance(value, Tensor)]
         result = None
         if _suits(x) and all(id(w) in self._constants and w.dtype == x.dtype for w in weights):
-            result = self._convolve(x, **named) if func is F.conv2d else _normalise(x, named)
+            result = self._convolve(x, **named)
         return func(*args, **kwargs) if result is None else result
 
     def _convolve(
@@ -97,16 +94,3 @@ def _as_matrix(weight: Tensor, pixels: Tensor, pixel_count: int) -> Tensor:
     for row, column, entry in pixels.nonzero().tolist():
         matrix[row, column, :, int(pixels[row, column, entry]) - 1] = entries[..., entry]
     return matrix.flatten(3)
-
-
-def _normalise(x: Tensor, named: Kwargs) -> Tensor | None:
-    """Eval-mode BatchNorm as one multiply-add, whose backward pass needs no saved input."""
-    if named.get("training"):
-        return None
-    scale = (named["running_var"] + named.get("eps", 1e-5)).rsqrt()
-    if named.get("weight") is not None:
-        scale = scale * named["weight"]
-    shift = -named["running_mean"] * scale
-    if named.get("bias") is not None:
-        shift = shift + named["bias"]
-    return torch.addcmul(shift[:, None, None], x, scale[:, None, None])

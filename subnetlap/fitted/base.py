@@ -164,7 +164,7 @@ class Fitted(ABC):
     def require_fresh(self) -> None:
         """Refuse a model whose weights, buffers or device are no longer those of the fit."""
         with locked():
-            inventory = self.differentiator.inventory.of(self.differentiator.model)
+            inventory = self.differentiator.findings.inventory.of(self.differentiator.model)
             changed = self.state.fingerprint.changed_since(inventory)
         if changed:
             raise StalePosteriorError(

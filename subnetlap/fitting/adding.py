@@ -88,7 +88,7 @@ def _read(
         sums.read(session, data.read(session, state.spec), data.stream.expected_examples() or 0)
         if state.totals.examples or sums.sketch is None:
             return sums, state.output_probe
-        rounding = max(profile.rounding for profile in differentiator.profiles.values())
+        rounding = max(profile.rounding for profile in differentiator.findings.profiles.values())
         return sums, OutputProbe.of(session.sandbox, sums.sketch, rounding)
 
 

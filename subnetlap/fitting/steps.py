@@ -42,7 +42,7 @@ def run_fit(arguments: FitArguments, ranks: Ranks) -> tuple[FitState, Differenti
     state = with_typical_noise(state, stream, ranks)
     state.inputs.is_open = False
     if arguments.selector is not None or not state.curvature.describe():  # or printing it tells
-        differentiator.warn_of_unused_tensors(ranks.gather(differentiator.reached))
+        differentiator.warn_of_unused_tensors(ranks.gather(differentiator.findings.reached))
     return state, differentiator
 
 

@@ -28,7 +28,7 @@ def update(
 
 def _warn_if_mean_should_move(old: FitState, new: FitState, differentiator: Differentiator) -> None:
     """Notice new targets that a posterior around the old weights cannot account for."""
-    profiles = list(differentiator.profiles.values())
+    profiles = list(differentiator.findings.profiles.values())
     if not profiles:
         return
     _, layout = new.spec.for_outputs(tuple(profiles[-1].outputs.shape[1:]))

@@ -1,9 +1,8 @@
 """The one front of the engines: open a differentiator, and pass groups of examples through it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,7 +10,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..data.batches import Batch
 from ..errors import SubnetlapError, warn
 from ..model.calling import ModelCall
-from ..model.inventory import LatestInventory
 from ..model.output_reader import OutputLike, OutputReader
 from ..model.sandbox import sandboxed
 from ..subnet import Subnet, bind, parts_of
@@ -20,7 +18,6 @@ from ..support.memory import check_limit
 from ..types import Engine, Indices
 from .planning.findings import Findings
 from .planning.plan import Plan, check_engine
-from .planning.profile import ForwardProfile
 from .session import Session
 
 
@@ -78,25 +75,10 @@ class Differentiator:
     def plan(self) -> Plan:
         """The engines that were last used. A later change of plan leaves it as it is."""
         note = ""
-        if any(profile.branches for profile in self.profiles.values()):
+        if any(profile.branches for profile in self.findings.profiles.values()):
             note = "; one example at a time, as the model branches on its values"
         reasons = {name: reason + note for name, reason in self.findings.reasons.items()}
         return Plan(dict(self.findings.engines), reasons, self.findings)
-
-    @property
-    def profiles(self) -> Mapping[Any, ForwardProfile]:
-        """The profile of each `Batch.form` that has been seen."""
-        return self.findings.profiles
-
-    @property
-    def reached(self) -> set[int]:
-        """The positions of the selected tensors that some output has depended on."""
-        return self.findings.reached
-
-    @property
-    def inventory(self) -> LatestInventory:
-        """The last walk through the model, which is repeated only if the model has changed."""
-        return self.findings.inventory
 
     def assign_roles(self, batch: Batch) -> Batch:
         """Mark the shared inputs of a batch that no stream has read."""
@@ -108,14 +90,14 @@ class Differentiator:
 
         With a `shift` (S,) of the selected weights, chunks have the outputs f + J · shift.
         """
-        with sandboxed(self.call, self.inventory) as sandbox, ExitStack() as stack:
+        with sandboxed(self.call, self.findings.inventory) as sandbox, ExitStack() as stack:
             if differentiable:  # the fused kernels have no second derivative
                 stack.enter_context(holding(partial(sdpa_kernel, SDPBackend.MATH)))
             yield Session(self.findings, sandbox, self.memory_limit, differentiable, shift)
 
     def warn_of_unused_tensors(self, reached_elsewhere: Iterable[set[int]] = ()) -> None:
         """Warn of selected tensors that no output has depended on, here or on another rank."""
-        reached = self.reached.union(*reached_elsewhere)
+        reached = self.findings.reached.union(*reached_elsewhere)
         unused = [part.name for part in parts_of(self.subnet) if part.position not in reached]
         if unused:
             warn(

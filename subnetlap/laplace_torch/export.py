@@ -86,13 +86,13 @@ def _output_shape(differentiator: Differentiator, x: Inputs | None) -> tuple[int
     if x is not None:
         with differentiator.open() as session:
             session.profile(make_batch(x))
-    if not differentiator.profiles:
+    if not differentiator.findings.profiles:
         raise SubnetlapError(
             "A loaded posterior does not know its outputs' shape; pass an input, as in "
             "to_laplace_torch(laplace, x)."
         )
     positional = []
-    for (tree, _), profile in differentiator.profiles.items():
+    for (tree, _), profile in differentiator.findings.profiles.items():
         _, keywords = tree.unflatten([None] * tree.num_leaves)
         if not keywords:
             positional.append(profile)

@@ -58,17 +58,22 @@ class OutputProbe:
         shape = list(outputs.shape[1:])
         return cls(arguments, shape, _sample(outputs).tolist(), tolerance, [_signature(sandbox)])
 
+    def matches(self, sandbox: Sandbox) -> bool:
+        """Whether the model in the sandbox gives the outputs that were kept."""
+        outputs = _run(sandbox, self.arguments)
+        if outputs is None or list(outputs.shape[1:]) != self.shape:
+            return False
+        wanted = torch.tensor(self.outputs, dtype=torch.float64, device=CPU)
+        return gap(wanted, _sample(outputs)) <= self.tolerance
+
     def check(self, sandbox: Sandbox) -> None:
         """Warn if the outputs have changed. The model runs only if an attribute has been set."""
         signature = _signature(sandbox)
         if signature in self._passed:
             return
-        outputs = _run(sandbox, self.arguments)
-        if outputs is not None and list(outputs.shape[1:]) == self.shape:
-            wanted = torch.tensor(self.outputs, dtype=torch.float64, device=CPU)
-            if gap(wanted, _sample(outputs)) <= self.tolerance:
-                self._passed[:] = [signature]
-                return
+        if self.matches(sandbox):
+            self._passed[:] = [signature]
+            return
         warn(
             "The model's weights are those of the fit, but it now computes another function, for "
             "which this posterior is not valid. Look for an adapter that was switched on or off, "

@@ -68,7 +68,7 @@ def _module_of(fitted: Fitted, backward: bool, example: Inputs | None) -> Served
                 raise NotTraceable(f"the model's forward changes its own {changed}")
             if fitted.state.likelihood.views():
                 raise NotTraceable("not every head is a last layer that holds the whole subnet")
-            profiles = fitted.differentiator.profiles.values()
+            profiles = fitted.differentiator.findings.profiles.values()
             has_branched = any(profile.branches for profile in profiles)
             return traceable_module(general, batch, backward=backward, has_branched=has_branched)
         except NotTraceable as reason:

@@ -24,7 +24,7 @@ def relocated(
     It goes by way of what a file would hold, so a structure that can be loaded can be moved.
     """
     device = check_device(target)
-    model_device = differentiator.inventory.of(differentiator.model).parameters[0].device
+    model_device = differentiator.findings.inventory.of(differentiator.model).parameters[0].device
     indices = {device.index, model_device.index} - {None}
     if device.type != model_device.type or len(indices) > 1:
         raise SubnetlapError(

@@ -1,16 +1,13 @@
 """Making sure that a loaded posterior reads the same output of the model as its fit did."""
 
-import torch
 from torch import nn
 
 from ..errors import CheckpointError, warn
 from ..model.calling import ModelCall
-from ..model.comparison import gap
 from ..model.output_probe import OutputProbe
 from ..model.output_reader import OutputReader
 from ..model.sandbox import sandboxed
 from ..posterior.state import FitState
-from ..support.devices import CPU
 from .container import Json
 
 
@@ -53,8 +50,4 @@ def read_output(
 
 def _agrees(probe: OutputProbe, call: ModelCall) -> bool:
     with sandboxed(call) as sandbox:
-        repeated = OutputProbe.of(sandbox, probe.arguments, epsilon=0.0)
-    if repeated is None or repeated.shape != probe.shape:
-        return False
-    expected = torch.tensor(probe.outputs, dtype=torch.float64, device=CPU)
-    return gap(expected, expected.new_tensor(repeated.outputs)) <= probe.tolerance
+        return probe.matches(sandbox)

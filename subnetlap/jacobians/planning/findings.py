@@ -1,6 +1,7 @@
 """What has been learned about a model, kept from one call to the next."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -25,11 +26,11 @@ class Findings:
         self.subnet = subnet
         self.engine = engine  # as the user asked
         self.by_layer = by_layer  # whole weights' rows come as `OuterProducts`
-        self.inventory = LatestInventory()
+        self.inventory = LatestInventory()  # the last walk through the model
         self.attribution = AttributionGuard()
         self.independence = IndependenceGuard()
         self.trials = EngineTrials(self.attribution, forced=engine != "auto", by_layer=by_layer)
-        self.profiles: dict[Hashable, ForwardProfile] = {}  # by the inputs' form
+        self.profiles: dict[Any, ForwardProfile] = {}  # by `Batch.form`
         self.reached: set[int] = set()  # positions of the tensors that some output depended on
         self.last_operation = ""  # the name of the graph's last node that computes anything
         # The latest plan, by the tensors' names.
