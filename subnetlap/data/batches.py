@@ -58,10 +58,12 @@ class Batch:
         return len(self.origin)
 
     def __getitem__(self, rows: slice | list[int]) -> "Batch":
-        targets = None if self.targets is None else self.targets[rows]
+        # Torch reads an array several times as quickly as a list.
+        index = rows if isinstance(rows, slice) else np.array(rows, dtype=np.int64)
+        targets = None if self.targets is None else self.targets[index]
         pairs = zip(self.leaves, self.batched, strict=True)
-        leaves = tuple(_cut(leaf, rows) if batched else leaf for leaf, batched in pairs)
-        return replace(self, leaves=leaves, targets=targets, origin=self.origin[rows])
+        leaves = tuple(_cut(leaf, index) if batched else leaf for leaf, batched in pairs)
+        return replace(self, leaves=leaves, targets=targets, origin=self.origin[index])
 
     @property
     def is_whole(self) -> bool:
@@ -141,23 +143,25 @@ class Batch:
         return replace(self, batched=batched)
 
     def as_whole(self, output_rows: int = UNCOUNTED) -> "Batch":
-        """The batch with an example for each row of the output. Any targets must have as many."""
-        examples = 1 if output_rows == UNCOUNTED else output_rows
-        origin = origin_of(self.origin[0, 0], examples)
-        batched = (False,) * len(self.leaves)
-        return replace(self, batched=batched, origin=origin, output_rows=output_rows)
-
-    def as_whole_by_targets(self) -> "Batch":
-        """The batch taken whole, with a row of the output for each target if it has any."""
-        if self.targets is None:
-            return self.as_whole()
-        targets = torch.atleast_1d(self.targets)
-        return replace(self, targets=targets).as_whole(len(targets))
+        """The batch with an example for each row of the output, or each target if it has any."""
+        targets = self.targets
+        if targets is not None:
+            targets = torch.atleast_1d(targets)
+            output_rows = len(targets)
+        origin = origin_of(self.origin[0, 0], 1 if output_rows == UNCOUNTED else output_rows)
+        uncut = (False,) * len(self.leaves)
+        return replace(self, batched=uncut, targets=targets, origin=origin, output_rows=output_rows)
 
     def with_every_row(self) -> "Batch":
-        """A whole batch's inputs, with no row of the output left out."""
-        assert self.output_rows is not None
-        return replace(self, targets=None).as_whole(self.output_rows)
+        """The inputs taken whole, with no row of the output left out."""
+        rows = UNCOUNTED if self.output_rows is None else self.output_rows
+        return replace(self, targets=None).as_whole(rows)
+
+    def unless_refused(self) -> "Batch":
+        """The batch, unless it has a fault that only a whole batch may have."""
+        if self.hints.refusal and not self.is_whole:
+            raise SubnetlapError(self.hints.refusal)
+        return self
 
     def with_hints(self, **changes: UserValue) -> "Batch":
         """The batch with these fields of its `Hints` replaced."""
@@ -264,7 +268,7 @@ def paths_of(tree: TreeSpec) -> list[tuple[UserValue, ...]]:
     return [path for path, _ in tree_flatten_with_path(numbered)[0]]
 
 
-def _cut(leaf: UserValue, rows: slice | list[int]) -> object:
+def _cut(leaf: UserValue, rows: slice | np.ndarray) -> object:
     if type(leaf) in PLAIN_SEQUENCES and not isinstance(rows, slice):
         return type(leaf)(leaf[row] for row in rows)
     return leaf[rows]

@@ -27,16 +27,14 @@ def regrouped(batches: Iterable[Batch], memory_limit: int) -> Iterator[Batch]:
         affordable = budget.INPUT_GROUP.of(memory_limit) // batch.example_bytes
         size = min(_GROUP_EXAMPLES, max(2, affordable))  # the guards need two examples
         start = 0
-        while count + len(batch) - start >= size:
-            stop = start + size - count
+        for stop in range(size - count, len(batch) + 1, size):
             yield join([*held, batch[start:stop]])
             held = []
-            count = 0
             start = stop
+        count = (count + len(batch)) % size
         if start < len(batch):
             # A loader may refill the same buffer for its next batch.
             held.append(batch[start:].clone())
-            count += len(batch) - start
     if held:
         yield join(held)
 

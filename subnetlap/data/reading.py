@@ -44,10 +44,7 @@ def make_batch(inputs: object, targets: object = None, number: int = 0) -> Batch
 
     `number` is the batch's place in the user's data, for errors.
     """
-    batch = _read(inputs, targets, number)
-    if batch.hints.refusal and not batch.is_whole:
-        raise SubnetlapError(batch.hints.refusal)
-    return batch
+    return _read(inputs, targets, number).unless_refused()
 
 
 def labelled_batch(item: UserValue, number: int) -> Batch:
@@ -96,23 +93,20 @@ def batch_of_leaves(
     if len(leaves) == 1 and _is_sparse(leaves[0]) and not hints.marked:
         raise SubnetlapError("Sparse inputs cannot be cut into examples; pass x.to_dense().")
     if first is None or _is_sparse(first) or any(map(is_uncuttable, leaves)):
-        unsized = Batch(leaves, tree, (), targets, origin_of(number, 1), hints=hints)
-        return unsized.as_whole_by_targets()
+        return Batch(leaves, tree, (), targets, origin_of(number, 1), hints=hints).as_whole()
     size = len(first)
     batched = tuple(
         length_of(leaf) == size and index not in hints.marked and not _is_sparse(leaf)
         for index, leaf in enumerate(leaves)
     )
-    refusal = ""
     if targets is not None and length_of(targets) != size:
         refusal = (
             f"Batch {number} has {size} inputs, but targets of shape {tuple(targets.shape)}; "
             f"both need the examples on axis 0. {_FORMS}"
         )
-    elif hints.counted is not None:
-        refusal = _MASKED.format(f"The target of batch {number}")
-    if refusal != hints.refusal:
         hints = replace(hints, refusal=refusal)
+    elif hints.counted is not None:
+        hints = replace(hints, refusal=_MASKED.format(f"The target of batch {number}"))
     return Batch(leaves, tree, batched, targets, origin_of(number, size), hints=hints)
 
 

@@ -197,8 +197,7 @@ class Stream:
         if counted is not None:
             batch = batch.with_hints(counted=counted)
         batch = self.model.assign_roles(batch.map(Tensor.detach))
-        if len(batch):
-            self.model.note_axes(batch)
+        self.model.note_axes(batch)
         self.labelling.accept(batch, number)
         return batch
 

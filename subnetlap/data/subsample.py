@@ -44,7 +44,6 @@ class Subsample:
 
     def __init__(self, capacity: int, memory_limit: int) -> None:
         self.population = 0  # how many examples were read
-        self._memory_limit = memory_limit
         self._kept = BoundedSample(capacity, budget.SAMPLE.of(memory_limit), merge=_merge_repeats)
         self._pieces: list[_Counted] = []  # each in the order of its keys
 
@@ -65,15 +64,16 @@ class Subsample:
         self._pieces = self._kept.pieces()
         return self
 
-    @classmethod
-    def merged(cls, shards: list["Subsample"]) -> "Subsample":
-        """The subsample of all the data, from those of its shards."""
-        merged = cls(min(shard.capacity for shard in shards), shards[0]._memory_limit)
-        for shard in shards:
+    @staticmethod
+    def merged(shards: list["Subsample"]) -> "Subsample":
+        """The subsample of all the data, from those of its shards. The first one takes the rest."""
+        merged, *rest = shards
+        merged._kept.most_rows = min(shard.capacity for shard in shards)
+        for shard in rest:
             merged.population += shard.population
             for piece in shard._pieces:
-                merged._kept.offer(piece.rows, row_bytes=0, keys=piece.keys)  # paid for above
-        return merged.read([])
+                merged._kept.offer(piece.rows, piece.row_bytes, keys=piece.keys)
+        return merged.read([]) if rest else merged
 
     def sample(self, count: int) -> Iterator[tuple[Batch, np.ndarray]]:
         """Up to `count` examples, each with the number of the population's that it stands for."""

@@ -1,6 +1,5 @@
 """Running the model on a batch that may have been cut wrongly."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..data.values import UserValue
+from .interceptor import Args, Kwargs, TorchFunction
 from .sandbox import Sandbox
 
 # Each takes (input, dim, index), and PyG's layers are made of them.
@@ -29,9 +29,7 @@ def attempt(sandbox: Sandbox, batch: Batch) -> Attempt:
     """Run the model on the batch, and return any error in place of raising it."""
     record = Attempt()
 
-    def measure(
-        func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> object:
+    def measure(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if not batch.is_whole:
             _require_indices_in_range(getattr(func, "__name__", ""), args, kwargs)
         result = func(*args, **kwargs)
@@ -43,14 +41,13 @@ def attempt(sandbox: Sandbox, batch: Batch) -> Attempt:
 
     try:
         record.outputs = sandbox.run(batch.map(Tensor.detach).to(sandbox.device), measure).detach()
+        record.epsilon = max(record.epsilon, torch.finfo(record.outputs.dtype).eps)
     except Exception as error:  # a wrong cut fails in any way; a real error comes again later
         record.error = error
     return record
 
 
-def _require_indices_in_range(
-    name: str, args: tuple[UserValue, ...], kwargs: dict[str, UserValue]
-) -> None:
+def _require_indices_in_range(name: str, args: Args, kwargs: Kwargs) -> None:
     """A graph's edges point beyond a part of its nodes. On a GPU, that would end the process."""
     indexed: list[tuple[object, UserValue]] = []  # an axis and its index
     if name == "sparse_coo_tensor":  # which by default checks nothing, even on a CPU

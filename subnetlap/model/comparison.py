@@ -26,7 +26,7 @@ def gap(first: Tensor, second: Tensor, context: Tensor | None = None) -> float:
     sample = (first if context is None else context).flatten()
     sample = sample[:: 1 + len(sample) // 4096 * 2]
     first, second, sample = map(finite_on_host, (first, second, sample))
-    scale = max(float(_sizes(first).max()), float(_sizes(sample).quantile(0.75)), 1e-300)
+    scale = max(float(sizes_of(first).max()), float(sizes_of(sample).quantile(0.75)), 1e-300)
     return float(((first - second).abs() / first.abs().clamp(min=scale)).max())
 
 
@@ -35,6 +35,6 @@ def finite_on_host(outputs: Tensor) -> Tensor:
     return outputs.detach().to(CPU).double().nan_to_num(nan=0, posinf=0, neginf=0)
 
 
-def _sizes(outputs: Tensor) -> Tensor:
-    """A logit that is masked to −1e9 says nothing about the outputs' size."""
+def sizes_of(outputs: Tensor) -> Tensor:
+    """The absolute values, with 0 for a logit that is masked to −1e9, which tells no size."""
     return (outputs * (outputs > -1e4)).abs()

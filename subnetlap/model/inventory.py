@@ -1,7 +1,5 @@
 """A model's modules and tensors, listed once and kept for as long as the lists stay true."""
 
-from functools import cached_property
-
 from torch import Tensor, nn
 
 from ..support.torch_internals import own_parameters
@@ -30,11 +28,6 @@ class Inventory:
             for name, weight in table.items():
                 if weight is not None:
                     self.slots[self.positions[id(weight)]].append((table, name))
-
-    @cached_property
-    def signature(self) -> int:
-        """A number that differs between two inventories if any attribute was set in between."""
-        return self.snapshot.signature()
 
 
 class LatestInventory:

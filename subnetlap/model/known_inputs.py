@@ -48,8 +48,9 @@ class KnownInputs:
         }
         if marked == hints.marked:
             return batch
-        hints = replace(hints, marked=marked)
-        return batch_of_leaves(batch.leaves, batch.tree, batch.targets, batch.origin[0, 0], hints)
+        hints = replace(hints, marked=marked, refusal="")
+        sized = batch_of_leaves(batch.leaves, batch.tree, batch.targets, batch.origin[0, 0], hints)
+        return replace(sized, target_parts=batch.target_parts)
 
     def saved(self) -> dict[str, object]:
         """The JSON for a file; empty if there is nothing to know."""

@@ -10,9 +10,8 @@ from ..data.batches import Batch
 from ..data.graphs import attribute, is_graph
 from ..data.values import UserValue
 from ..errors import UnsupportedModelError
-from ..support.devices import CPU
 from .attempts import attempt
-from .comparison import rounding_bounds
+from .comparison import finite_on_host, rounding_bounds, sizes_of
 from .sandbox import Sandbox
 
 _NODE_FEATURES = ("x", "z", "pos")
@@ -41,20 +40,16 @@ def refuse_mixed_members(sandbox: Sandbox, batch: Batch, changed: Batch) -> None
     after = attempt(sandbox, changed).outputs
     if before.outputs is None or after is None or after.shape != before.outputs.shape:
         return
-    old = _as_matrix(before.outputs)
-    changes = (_as_matrix(after) - old).abs().amax(dim=1)
-    size = float((old * (old > -1e4)).abs().max())  # without masked logits
-    bound, _ = rounding_bounds(max(before.epsilon, torch.finfo(after.dtype).eps))
+    old = finite_on_host(before.outputs)
+    changes = (finite_on_host(after) - old).abs().reshape(len(old), -1).amax(dim=1)
+    size = float(sizes_of(old).max())
+    bound, _ = rounding_bounds(before.epsilon)
     if len(old) > 1 and bool((changes > 4 * bound * size).all()):
         raise UnsupportedModelError(
             "The model mixes examples: every row of its output changes with one of the batch's "
             "graphs or sequences. Look for BatchNorm without running statistics, a norm or a mean "
             "that is not given `batch`, or pad_packed_sequence without batch_first=True."
         )
-
-
-def _as_matrix(outputs: Tensor) -> Tensor:
-    return outputs.to(CPU).double().nan_to_num(0, 0, 0).reshape(len(outputs), -1)
 
 
 def _graph_numbers(batch: Batch, nodes: Tensor) -> Tensor | None:

@@ -176,6 +176,6 @@ def _sample(outputs: Tensor) -> Tensor:
 
 
 def _signature(sandbox: Sandbox) -> int:
-    inventory = sandbox.loan.inventory
-    versions = map(version_of, inventory.snapshot.holdings.tensors)
-    return hash((inventory.signature, *map(type, sandbox.modules), *versions))
+    snapshot = sandbox.loan.inventory.snapshot
+    versions = map(version_of, snapshot.holdings.tensors)
+    return hash((snapshot.signature, *map(type, sandbox.modules), *versions))

@@ -59,7 +59,7 @@ class Examiner(ModelAnswers):
 
     def assign_roles(self, batch: Batch) -> Batch:
         if not len(batch):
-            return _unless_refused(batch)
+            return batch.unless_refused()
         batch = self.roles.known.applied(batch, self.input_names)
         with ExitStack() as stack:
             sandbox = cache(lambda: stack.enter_context(sandboxed(self.call)))
@@ -67,13 +67,11 @@ class Examiner(ModelAnswers):
                 batch = self._cut_if_possible(batch, sandbox)
             if batch.is_whole or self.roles.known.whole:
                 batch = self._whole(batch, sandbox)
-            else:
-                batch = _unless_refused(batch)
         names = () if self.pairs else self.signature.positional
-        return replace(batch, hints=Hints(), argument_names=names)
+        return replace(batch.unless_refused(), hints=Hints(), argument_names=names)
 
     def note_axes(self, batch: Batch) -> None:
-        if not batch.is_whole:
+        if len(batch) and not batch.is_whole:
             self.roles.axes.setdefault(batch.tree, batch.tensors[0].ndim)
 
     def require_batch_axis(self, batch: Batch) -> None:
@@ -142,7 +140,7 @@ class Examiner(ModelAnswers):
         _, cut, _ = failures[:2][-1]  # the second, if any, whose error is not one of dtypes
         if batch.targets is not None and len(batch.leaves) > 1:
             # Any error of the user's own call says more than that of a part of a graph.
-            sandbox().run(replace(cut, targets=None).as_whole().to(sandbox().device))
+            sandbox().run(cut.with_every_row().to(sandbox().device))
         return cut
 
     def _whole(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
@@ -150,7 +148,7 @@ class Examiner(ModelAnswers):
         roles = self.roles
         hints = batch.hints
         if not batch.is_whole:
-            batch = batch.as_whole_by_targets()
+            batch = batch.as_whole()
         graph_numbers = seeds = None
         graph = lone_graph(batch.arguments())
         if graph is not None:
@@ -206,12 +204,11 @@ def _rows_if_whole(batch: Batch, error: Exception, sandbox: Sandbox) -> int | No
     """The rows of the output, if a batch on a part of which the model raised `error` is whole."""
     x = batch.tensors[0]
     is_alone = sum(isinstance(leaf, Tensor) for leaf in batch.leaves) == 1
-    if isinstance(error, OtherRowsError):
-        if is_alone and not batch.hints.refusal:  # no other input says which rows belong where
-            return None
-    elif isinstance(error, SubnetlapError):
+    # Other rows than examples need a further input, or targets, to say which belong where.
+    may_be_pooled = isinstance(error, OtherRowsError) and (not is_alone or batch.hints.refusal)
+    if isinstance(error, SubnetlapError) and not may_be_pooled:
         return None
-    outputs = attempt(sandbox, replace(batch, targets=None).as_whole()).outputs
+    outputs = attempt(sandbox, batch.with_every_row()).outputs
     if outputs is None:
         return None
     if batch.targets is not None and length_of(batch.targets) != len(outputs):
@@ -238,9 +235,3 @@ def _as_one_example(batch: Batch) -> Batch:
 
 def _dtypes(batch: Batch) -> Hashable:
     return batch.tree, *((i, batch.leaves[i].dtype) for i in sorted(batch.hints.arrays))
-
-
-def _unless_refused(batch: Batch) -> Batch:
-    if batch.hints.refusal:
-        raise SubnetlapError(batch.hints.refusal)
-    return batch

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, combinations, islice
 
-import torch
 from torch import Tensor
 
 from ..data.batches import Batch
@@ -94,7 +93,7 @@ def _shared_among(
         wanted = attempt(sandbox, candidate[[0, 1, last]]).outputs if whole is None else whole
         if wanted is None:
             continue
-        _, bound = rounding_bounds(max(single.epsilon, torch.finfo(pair.dtype).eps))
+        _, bound = rounding_bounds(single.epsilon)
         comparisons = (single.outputs, wanted[-1:]), (pair, wanted[[1, 0]])
         if not all(gap(part, rows, wanted) <= bound for part, rows in comparisons):
             continue

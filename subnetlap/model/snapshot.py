@@ -7,7 +7,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from operator import is_
 from types import SimpleNamespace
 from typing import Any
@@ -119,6 +119,7 @@ class Snapshot:
                     if id(value) in replacements:
                         container[key] = replacements[id(value)]
 
+    @cached_property
     def signature(self) -> int:
         """A number that, within one process, changes when any content is set to something else."""
         short = (saved for _, saved in self._filled if len(saved) <= _LONG)

@@ -44,6 +44,18 @@ def test_a_mark_outlives_the_fit_and_its_file(structure, tmp_path):
         assert file.metadata()["version"] == "2"  # which a release that would cut it refuses
 
 
+@pytest.mark.parametrize("has_heads", [False, True])
+def test_a_remembered_mark_keeps_several_arrays_of_targets_apart(has_heads):
+    x, limits, targets = normal(6, 3), normal(3).abs(), (normal(6, 1), normal(6, 1).abs())
+    marked, unmarked = [((x, sl.shared(limits)), targets)], [((x, limits), targets)]
+    if has_heads:
+        model, heads = built(Capped, 3, 2), ("regression", "regression")
+        laplace = sl.fit(model, marked, heads, output=lambda f: f.split(1, dim=1))
+    else:
+        laplace = sl.fit(built(Capped, 3, 1), marked, "regression", noise_std="per_example")
+    assert laplace.update(unmarked).log_evidence() == laplace.update(marked).log_evidence()
+
+
 def test_a_shared_input_may_come_first_or_from_a_dataset_or_be_an_array():
     class Scaled(nn.Linear):
         def forward(self, scale, x):
