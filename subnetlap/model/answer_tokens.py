@@ -9,18 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.padding import DECODER_MASK, MASK
-from ..data.values import UserValue
 from ..errors import SubnetlapError
 from ..types import Array
 from .hugging_face import is_encoder_decoder, special_token, vocabulary_layer
-from .interceptor import intercepting
+from .interceptor import Args, Kwargs, TorchFunction, intercepting
 from .results import logits_of
 from .signature import signature_of
 from .unwrapping import innermost
 
 _BY_TOKEN = ("_ids", "_mask", "inputs_embeds")  # how the names of such inputs end
 
-_Inputs = dict[str, UserValue]  # all of a call's arguments, by name
+_Inputs = Kwargs  # all of a call's arguments, by name
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,7 @@ class AnswerTokens:
         object.__setattr__(self, "tokens", _token_ids(self.tokens))
 
 
-def answer_logits(
-    answers: AnswerTokens, model: nn.Module, args: tuple[object, ...], kwargs: _Inputs
-) -> Tensor:
+def answer_logits(answers: AnswerTokens, model: nn.Module, args: Args, kwargs: Kwargs) -> Tensor:
     """Call the model, and return (batch, answers) logits. A prompt of padding alone gets NaN."""
     inner = innermost(model)
     names = _argument_names(inner, len(args))
@@ -190,7 +187,7 @@ def _with_one_position(
         return call()
     weight = layer.weight
 
-    def route(func: Callable[..., object], args: tuple[UserValue, ...], kwargs: _Inputs) -> object:
+    def route(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         if func is F.linear and len(args) > 1 and args[1] is weight and args[0].ndim == 3:
             args = (_last_real(args[0], trailing), *args[1:])
         return func(*args, **kwargs)

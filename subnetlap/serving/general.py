@@ -26,7 +26,7 @@ from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
 from ..prediction.views import AnyCalibration
 from ..storage import checkpoint
-from ..support.devices import CPU, devices_of
+from ..support.devices import CPU
 from ..support.lock import locked
 from ..support.modes import own_modes
 from ..support.torch_internals import tree_flatten
@@ -138,7 +138,7 @@ class GeneralModule(ServedModule):
             state, differentiator, progress=False, calibration=calibration, checks_model=False
         )
         self._fingerprint = Fingerprint.of(self.model)
-        self._device = devices_of(self.model)[0]
+        self._device = next(self.model.parameters()).device
 
     def _open_loaded(self, *_: object) -> None:
         if self._loaded is None:

@@ -75,11 +75,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return plain or isinstance(error, torch.OutOfMemoryError)
 
 
-def devices_of(model: nn.Module) -> list[torch.device]:
-    """The devices of a model's weights. Inputs go to the first, and results gather there."""
-    return list(dict.fromkeys(weight.device for weight in model.parameters()))
-
-
 def refuse_offloaded(model: nn.Module) -> None:
     """Refuse a model that has a parameter or buffer with no values."""
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
