@@ -44,7 +44,8 @@ class Reader:
 
     def read(self, groups: Iterable[Batch]) -> "Reader":
         """Go through the groups once, and return this reader."""
-        groups = self._affordable(groups)
+        if self.predictor.sweeps_ridges:  # draws come a few examples at a time as it is
+            groups = self._affordable(groups)
         if self.scorer is None:
             for batch in groups:
                 self._add_densities(batch)
@@ -63,7 +64,7 @@ class Reader:
 
     def _add(self, scorer: Scorer, group: Linearisation, fields: Fields) -> None:
         layout = group.layout
-        novelty = _checked_novelty(group.batch, fields)
+        novelty = self._checked_novelty(group, fields)
         rows = scorer.rival.rows(group.likelihood.link, layout.fold(fields["mean"]), layout)
         novelty = novelty.repeat_interleave(rows.shape[1] // novelty.shape[1], dim=1)
         real = _real_rows(group, rows.shape[1])
@@ -120,7 +121,7 @@ class Reader:
     def _add_densities(self, batch: Batch) -> None:
         """A user's own likelihood has a novelty, each example's NLL, and nothing else."""
         predictions = self.predictor.predict([batch], FOR_SCORING)
-        novelty = torch.cat([_checked_novelty(part.batch, fields) for part, fields in predictions])
+        novelty = torch.cat([self._checked_novelty(part, fields) for part, fields in predictions])
         numbers = self.examples + torch.arange(len(batch), device=CPU)
         owners = numbers.repeat_interleave(novelty.shape[1])
         self.inputs.add({"example": owners, "laplace.alarm": novelty.flatten()})
@@ -129,18 +130,21 @@ class Reader:
             averaged, plain = _log_densities(self.predictor, batch)
             self.labelled.add({"example": numbers, "laplace.nll": -averaged, "plain.nll": -plain})
 
-
-def _checked_novelty(batch: Batch, fields: Fields) -> Tensor:
-    """(examples, n) in float64 on the CPU, of a prediction that is finite."""
-    for good in fields["mean"].isfinite(), ~fields["novelty"].isnan():
-        row = first_bad_row(good)
-        if row is not None:
-            name = "unfamiliar" if batch.targets is None else "the data"
-            raise SubnetlapError(
-                f"The prediction for {batch.where(row)} of {name} (counting from 0) holds NaN "
-                "or infinity; drop that example, or mend the model."
-            )
-    return fields["novelty"].to(CPU).double().reshape(len(batch), -1)
+    def _checked_novelty(self, group: Linearisation, fields: Fields) -> Tensor:
+        """(examples, n) in float64 on the CPU, of a prediction that is finite."""
+        batch = group.batch
+        outputs = group.layout.fold(fields["mean"])
+        if not self.predictor.sweeps_ridges:  # a vocabulary may mask tokens or padding with −inf
+            outputs = outputs.amax(dim=2).to(CPU).where(_real_rows(group, outputs.shape[1]), 0)
+        for good in outputs.isfinite(), ~fields["novelty"].isnan():
+            row = first_bad_row(good)
+            if row is not None:
+                name = "unfamiliar" if batch.targets is None else "the data"
+                raise SubnetlapError(
+                    f"The prediction for {batch.where(row)} of {name} (counting from 0) holds NaN "
+                    "or infinity; drop that example, or mend the model."
+                )
+        return fields["novelty"].to(CPU).double().reshape(len(batch), -1)
 
 
 def _real_rows(group: Linearisation, count: int) -> Tensor:

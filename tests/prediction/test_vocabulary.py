@@ -194,6 +194,25 @@ def test_the_report_is_that_of_the_exact_road(monkeypatch):
             assert own == pytest.approx(value, tolerance, tolerance, nan_ok=True), (metric, method)
 
 
+def test_unfamiliar_text_may_have_tokens_ruled_out():
+    def report(logit, first_masked=500, real=7):
+        def mask_seventh_token(logits):
+            masked = torch.arange(600) >= first_masked
+            is_seventh = torch.arange(logits.shape[1])[:, None] == 6
+            return logits.masked_fill(masked & is_seventh, logit)
+
+        laplace = fit(causal(after=mask_seventh_token))
+        mask = (torch.arange(7) < real).long().expand(4, -1)
+        strange = {"input_ids": text(4, 7, seed=5), "attention_mask": mask}
+        return laplace.evaluate([text(6, 4, seed=4)], unfamiliar=strange).scores["unfamiliar_auroc"]
+
+    assert report(-torch.inf) == report(-1e9)
+    assert report(-torch.inf, first_masked=0, real=6) == report(0.0, real=6)
+    for logit, first_masked in (torch.inf, 599), (torch.nan, 599), (-torch.inf, 0):
+        with pytest.raises(sl.SubnetlapError, match="of unfamiliar .* holds NaN or infinity"):
+            report(logit, first_masked)
+
+
 def test_tuning_finds_the_prior_with_the_lowest_nll():
     laplace, validation = (
         fit(subnet=sl.select.Named("head"), structure="diag"),
