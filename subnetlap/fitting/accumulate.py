@@ -78,12 +78,9 @@ class Accumulator:
 
         rows = spec.request(layout).directions  # that one example gives
         self.curvature = self.curvature.for_rows(self.curvature.kept_rows + examples_left * rows)
-        request = spec.request(layout, self.curvature.row_bytes)
-        sides = self.curvature.by_layer and spec.clip is None
-        request = replace(
-            request, keeps_outer_products=sides, sums_directions=sides, counts_positions=True
-        )
-        _ = group.y  # targets that do not fit have the plainer error, so they are checked first
+        request = replace(spec.request(layout, self.curvature.row_bytes), counts_positions=True)
+        if self.curvature.by_layer and spec.clip is None:
+            request = replace(request, keeps_outer_products=True, sums_directions=True)
         noise_groups = self._noise_groups(group)
         sums = []
         for chunk in group.chunks(request, directions):

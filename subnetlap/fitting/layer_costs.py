@@ -69,7 +69,7 @@ def measure_costs(session: Session, batch: Batch) -> ModelCosts:
         recording = Recording(
             session.sandbox, probe, session.parts, by_layer=True, outlines=outlines
         )
-        slow = recording.uncovered | (AttributionGuard().check(recording) if len(probe) > 1 else {})
+        slow = recording.uncovered | AttributionGuard().check(recording)
         masks = may_mask(recording.outputs)
         uses = {use.part.position: [] for use in recording.uses}
         for use in recording.uses:

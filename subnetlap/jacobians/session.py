@@ -182,9 +182,8 @@ class Session:
             if len(offsets) > 1:
                 width = self.planner.tangents_at_once(batch, self.parts, self.chunk_limit)
             try:
-                return joined(
-                    [self.jvp(batch, v, Route.FORWARD_MODE) for v in offsets.split(width)]
-                )
+                changes = [self.jvp(batch, v, Route.FORWARD_MODE) for v in offsets.split(width)]
+                return joined(changes)
             except RuntimeError as error:  # this batch takes a path that cannot be traced
                 if is_out_of_memory(error):
                     raise

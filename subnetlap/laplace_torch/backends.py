@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from laplace import likelihoods
 from laplace.curvature import CurvatureInterface, EFInterface, GGNInterface
@@ -162,7 +163,7 @@ class _Backend(CurvatureInterface):
         with torch.inference_mode(False):
             if indices is not None:
                 indices = torch.as_tensor(indices, device=CPU).clone()
-            same_indices = _same(self._kept_indices, indices)
+            same_indices = np.array_equal(self._kept_indices, indices)  # type: ignore[arg-type]
             if kept is None or not same_indices or kept.findings.by_layer != by_layer:
                 subnet = subnet_of(self.model, self.params, indices)
                 call = ModelCall(self.model)
@@ -316,9 +317,3 @@ def _gather(chunks: Iterator[Chunk]) -> tuple[Tensor, Tensor]:
         outputs.append(chunk.outputs)
     f = torch.cat(outputs)
     return torch.cat(matrices).to(f.dtype), f
-
-
-def _same(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None:
-        return first is second
-    return torch.equal(first, second)

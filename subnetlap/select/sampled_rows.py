@@ -141,7 +141,7 @@ def _weighted(
         require_finite(outputs.f, group.batch, start)
     directions = choose(group, outputs, drawn + start * group.spec.draws(group.layout))
     factors = send(torch.from_numpy(np.sqrt(weights[outputs.place])), outputs.f.device)
-    return replace(directions, vectors=directions.vectors * factors[:, None, None, None])
+    return directions.scaled(factors)
 
 
 def _curvature_directions(group: Linearisation, outputs: Outputs, drawn: int) -> Directions:

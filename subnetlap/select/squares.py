@@ -39,7 +39,7 @@ def _add_outer(left: Tensor, right: Tensor, weights: Tensor, totals: Tensor) -> 
 
 
 def _add_layer(products: OuterProducts, weights: Tensor, totals: Tensor) -> None:
-    """For a whole layer, given by its two sides. No example's whole gradient is ever formed."""
+    """For a whole layer, given as outer products. No example's whole gradient is ever formed."""
     form = products.form
     is_matrix = len(form.shape) == 2 and form.groups == 1
     if is_matrix:
@@ -72,7 +72,7 @@ def _add_layer(products: OuterProducts, weights: Tensor, totals: Tensor) -> None
 
 
 def _add_wide(left: Tensor, right: Tensor, weights: Tensor, sums: Tensor) -> None:
-    """For a large matrix on a CPU, with sides (rows, T, n). Positions with zeros are left out."""
+    """For a large matrix on a CPU, with operands (rows, T, n). It skips positions with zeros."""
     busy = left.any(dim=(0, 2)) & right.any(dim=(0, 2))
     if not busy.all():
         left = left[:, busy]

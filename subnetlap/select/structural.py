@@ -1,16 +1,19 @@
 """Selectors that look at the model's structure, not at its values."""
 
 import difflib
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..data.batches import Batch
 from ..errors import SubnetlapError
+from ..jacobians.engines.provenance import Call, tensors_in
 from ..model.calling import ModelCall
 from ..model.fingerprint import bare_name
 from ..model.interceptor import Args, Kwargs, TorchFunction
@@ -19,7 +22,6 @@ from ..subnet import Subnet, of_tensors, parameter_shapes, quantised_hint, weigh
 from ..support.lock import locked
 from ..support.randomness import Seed, generator
 from .base import SelectionTask, Selector, SizedSelector
-from .lineage import last_weights
 from .ranking import to_count
 
 
@@ -133,7 +135,7 @@ def last_layer(call: ModelCall, batch: Batch | None) -> list[int]:
     positions = {id(weight): position for position, weight in enumerate(model.parameters())}
     layers = [sorted({positions[id(w)] for w in layer.parameters()}) for layer in _layers(model)]
     layer_of = {position: layer for layer in layers for position in layer}
-    lasts = [] if batch is None else last_weights(call, batch, layer_of)
+    lasts = [] if batch is None else _last_weights(call, batch, layer_of)
     if lasts:
         return sorted({position for last in lasts for position in layer_of[last]})
     with sandboxed(call) as sandbox:
@@ -158,7 +160,7 @@ def observed_order(sandbox: Sandbox, batch: Batch) -> list[int]:
 
     def watch(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size):
+        if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
             for value in (*args, *kwargs.values()):
                 items = value if type(value) is list else [value]
                 order.extend(positions[id(item)] for item in items if id(item) in positions)
@@ -178,3 +180,37 @@ def _traced_order(sandbox: Sandbox) -> list[int]:
         weights = [w for path in used for name, w in named if f"{name}.".startswith(path)]
         return [positions[id(weight)] for weight in weights]
     return []
+
+
+def _last_weights(call: ModelCall, batch: Batch, among: Collection[int]) -> list[int]:
+    """The position of each head's last weight, out of those `among`.
+
+    The list is empty if the model's whole result is the output, as the order of use then tells.
+    """
+    if call.output.source is None and call.output.form is None:
+        return []
+    calls = [call] if call.output.form is None else map(call.for_view, call.output.views())
+    positions = [_last_weight(head, batch, among) for head in calls]
+    return [position for position in positions if position is not None]
+
+
+def _last_weight(call: ModelCall, batch: Batch, among: Collection[int]) -> int | None:
+    latest = WeakIdKeyDictionary()  # for a tensor: when its last weight was used, and which
+    step = 0
+    with sandboxed(call) as sandbox:
+        positions = {id(sandbox.constants[position]): position for position in among}
+
+        def watch(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+            nonlocal step
+            result = func(*args, **kwargs)
+            step += 1
+            operands = tensors_in((*args, *kwargs.values()))
+            uses = [(step, positions[id(t)]) for t in operands if id(t) in positions]
+            uses += [latest[tensor] for tensor in operands if tensor in latest]
+            if uses:
+                for tensor in Call(func, args, kwargs).made(result):
+                    latest[tensor] = max(uses)
+            return result
+
+        outputs = sandbox.run(batch[:2].to(sandbox.device), watch)
+    return latest[outputs][1] if outputs in latest else None

@@ -30,8 +30,29 @@ Contents: TypeAlias = tuple[dict[str, Json], dict[str, Tensor]]  # the header, a
 def write_file(
     path: FilePath, version: int, header: Mapping[str, Json], tensors: Mapping[str, Tensor]
 ) -> None:
-    """Write a file, so that its name points at a whole one whenever the process may end."""
-    _replace_file(Path(path).resolve(), *_seal(version, header, tensors))
+    """Write beside the target and rename, so that the name always points at a whole file."""
+    path = Path(path).resolve()
+    stored, metadata = _seal(version, header, tensors)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
+    # The name itself may be as long as the file system allows.
+    draft = path.with_name(f".{path.name[:32]}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        draft.touch()
+        # safetensors would make the file private.
+        mode = (path if path.is_file() else draft).stat().st_mode
+        save_file(stored, draft, metadata)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        os.replace(draft, path)
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        if code is None:
+            raise OSError(errno.EIO, str(error), str(path)) from error
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_bytes(version: int, header: Mapping[str, Json], tensors: Mapping[str, Tensor]) -> bytes:
@@ -120,27 +141,3 @@ def _digest(header: str, tensors: dict[str, Tensor]) -> str:
         digest.update(f"{name} {dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _replace_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """Write beside the target and rename, so that the name always points at a whole file."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
-    # The name itself may be as long as the file system allows.
-    draft = path.with_name(f".{path.name[:32]}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        draft.touch()
-        # safetensors would make the file private.
-        mode = (path if path.is_file() else draft).stat().st_mode
-        save_file(tensors, draft, metadata)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        os.replace(draft, path)
-    except SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        if code is None:
-            raise OSError(errno.EIO, str(error), str(path)) from error
-        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)

@@ -1,8 +1,9 @@
 """A posterior as a header and tensors, and back, one part at a time.
 
-Each part's writer stands above its reader, and says which format version it needs. Structures,
-likelihoods and calibrations write and read their own entries, so a new one needs no change here.
-A reader raises a KeyError for entries that do not fit each other.
+Each part's writer says which format version it needs. Its reader stands below it, unless the
+entries are plain fields, which `read_parts` takes itself. Structures, likelihoods and calibrations
+write and read their own entries, so a new one needs no change here. A reader raises a KeyError for
+entries that do not fit each other.
 """
 
 from collections.abc import Mapping
@@ -54,7 +55,6 @@ def write_parts(state: FitState, calibration: AnyCalibration | None) -> Part:
         _write_update(state),
         _write_call(state),
         _write_settings(state),
-        _write_history(state),
     ]
     # The compact forms need version 2, and are not worth it alone.
     compact = any(part.version > 1 for part in rest)
@@ -82,22 +82,25 @@ def read_parts(
     device = next(model.parameters()).device
     fingerprint, output_probe = _read_model(saved, model, source)
     subnet = _read_subnet(saved, model)
-    spec = _read_settings(saved, likelihood)
+    shift = saved.shaped("shift", len(subnet)) if "shift" in saved.tensors else None
     state = FitState(
         subnet=subnet,
         theta=subnet.split(model)[0].to(CPU),
         fingerprint=fingerprint,
         output_probe=output_probe,
-        spec=spec,
+        spec=_read_spec(saved, likelihood),
         curvature=_read_curvature(saved, subnet, device),
         prior=_read_prior(saved, subnet),
         temperature=saved.header["temperature"],
         arity=saved.header.get("arity", 0),
+        totals=Totals(*(saved.header["totals"][field.name] for field in fields(Totals))),
+        reasons=tuple(saved.header.get("reasons", ())),
+        shift=shift,
+        no_evidence=saved.header.get("no_evidence", ""),
+        inputs=KnownInputs.restored(saved.header.get("inputs", {})),
     )
     state = _read_shares(saved, state, device)
-    state = _read_history(saved, state)
-    state = _read_update(saved, state)
-    state = _read_call(saved, state, model, output)
+    state = replace(state, output=read_output(saved.header.get("output"), output, state, model))
     return state, _read_calibration(saved, state)
 
 
@@ -244,11 +247,6 @@ def _write_update(state: FitState) -> Part:
     return Part(2 if header or tensors else 1, header, tensors)
 
 
-def _read_update(saved: Saved, state: FitState) -> FitState:
-    shift = saved.shaped("shift", len(state.subnet)) if "shift" in saved.tensors else None
-    return replace(state, shift=shift, no_evidence=saved.header.get("no_evidence", ""))
-
-
 # How the model is called, and which of its outputs is read
 
 
@@ -257,36 +255,19 @@ def _write_call(state: FitState) -> Part:
     return Part(2 if header else 1, header)
 
 
-def _read_call(saved: Saved, state: FitState, model: nn.Module, output: OutputReader) -> FitState:
-    inputs = KnownInputs.restored(saved.header.get("inputs", {}))
-    output = read_output(saved.header.get("output"), output, state, model)
-    return replace(state, output=output, inputs=inputs)
-
-
-# The fit's settings
+# The fit's settings, and what it saw and chose
 
 
 def _write_settings(state: FitState) -> Part:
     spec = state.spec
-    header = {"likelihood": describe(spec.likelihood), "curvature": spec.kind}
-    settings = {key: vars(spec)[key] for key in _SETTINGS}
-    scales = {"noise": state.noise, "temperature": state.temperature}
-    return Part(spec.likelihood.format_version, header | settings | {"arity": state.arity} | scales)
+    header: dict[str, object] = {"likelihood": describe(spec.likelihood), "curvature": spec.kind}
+    header |= {key: vars(spec)[key] for key in _SETTINGS}
+    header |= {"arity": state.arity, "noise": state.noise, "temperature": state.temperature}
+    history = _unless_empty(totals=asdict(state.totals), reasons=state.reasons)
+    return Part(spec.likelihood.format_version, header | history)
 
 
-def _read_settings(saved: Saved, likelihood: FoldedLikelihood | None) -> CurvatureSpec:
+def _read_spec(saved: Saved, likelihood: FoldedLikelihood | None) -> CurvatureSpec:
     header = saved.header
     likelihood = restore(header["likelihood"], likelihood).at_noise_factor(header["noise"])
     return CurvatureSpec(likelihood, header["curvature"], **{key: header[key] for key in _SETTINGS})
-
-
-# What the fit saw and chose
-
-
-def _write_history(state: FitState) -> Part:
-    return Part(1, _unless_empty(totals=asdict(state.totals), reasons=state.reasons))
-
-
-def _read_history(saved: Saved, state: FitState) -> FitState:
-    totals = Totals(*(saved.header["totals"][field.name] for field in fields(Totals)))
-    return replace(state, totals=totals, reasons=tuple(saved.header.get("reasons", ())))

@@ -63,7 +63,10 @@ def test_a_whole_large_table_passes_its_trial_and_a_wrong_rule_does_not(tied, mo
 
     model = seeded(Net(run, table=nn.Embedding(2**14, 64, padding_idx=0)), 0.3).float()
     tokens = torch.tensor([[0, 7, 7], [9, 7, 2**14 - 1]])
-    assert engines() == {"table.weight": "layerwise"}
+    chosen, operations = recorded(engines)
+    assert chosen == {"table.weight": "layerwise"}
+    passes = [op for name in ("nan_to_num", "sub", "dist") for op in operations.named(name)]
+    assert passes and all(op.inputs[0].numel() < 2**20 for op in passes), "the table was copied"
     right = embedding.lookup_layer
 
     def wrong(call):  # in the table's last row alone

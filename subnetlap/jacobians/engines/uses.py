@@ -82,9 +82,8 @@ def _outer_products(
     terms = []
     for use, layer in layers.items():
         has_bias = bias is not None and use.call in bias_calls[bias]
-        terms.append(
-            Term(layer, layer.by_position(readings[use]), has_bias, counted.get(use, False))
-        )
+        cotangents = layer.by_position(readings[use])
+        terms.append(Term(layer, cotangents, has_bias, counted.get(use, False)))
     return OuterProducts(terms, bias)
 
 
@@ -93,10 +92,8 @@ def _summed(readings: UseReadings) -> Block:
     first, *later = readings
     inputs = first.reducer.factor
     if not later and inputs is not None:
-        cotangents = widen(readings[first])
-        return Factored(
-            inputs, cotangents.reshape(len(cotangents), len(inputs), -1).transpose(0, 1)
-        )
+        cotangents = widen(readings[first]).reshape(len(readings[first]), len(inputs), -1)
+        return Factored(inputs, cotangents.transpose(0, 1))
 
     def total() -> Tensor:
         return sum((use.rows(readings[use]) for use in later), first.rows(readings[first]))

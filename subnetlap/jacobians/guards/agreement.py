@@ -26,6 +26,7 @@ MISMATCH = "its result differed from plain autograd's"
 # Relative tolerances, by the rounding that a pass stays under. One ReLU that rounding flips gives
 # about 1e-3; real faults give 0.2 or more.
 _TOLERANCES = {1e-10: 1e-6, 1e-5: 1e-2, math.inf: 0.15}
+_PIECE = 2**18  # elements
 
 
 class AutogradReference:
@@ -67,9 +68,9 @@ class AutogradReference:
         if block is None:
             return self._norms.get(part.position, 0) <= self._allowance(part)
         gradient = _finite(self._weighted_sum(block))
-        if part.position in self.gradients:
-            gradient = gradient - self.gradients[part.position]
-        return float(gradient.norm()) <= self._allowance(part)
+        if part.position not in self.gradients:
+            return float(gradient.norm()) <= self._allowance(part)
+        return _distance(gradient, self.gradients[part.position]) <= self._allowance(part)
 
     def agrees_along(
         self, parts: Sequence[TensorPart], tangents: Sequence[Tensor], change: Tensor
@@ -104,8 +105,16 @@ def random_direction(outputs: Tensor) -> Directions:
 
 
 def _finite(tensor: Tensor) -> Tensor:
-    """A copy with zeros for NaN and infinity."""
-    return widen(tensor.detach()).nan_to_num(0, 0, 0)
+    """Zeros for NaN and infinity. On a CPU it looks first, as a copy would fill a sparse table."""
+    tensor = widen(tensor.detach())
+    return tensor if tensor.is_cpu and tensor.sum().isfinite() else tensor.nan_to_num(0, 0, 0)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    """On a CPU in pieces, as a large table's whole difference would take real memory."""
+    step = _PIECE if first.is_cpu else len(first)
+    pairs = zip(first.split(step), second.split(step), strict=True)
+    return math.hypot(*(float(torch.dist(a, b)) for a, b in pairs))
 
 
 def _refuse_stored_views(sandbox: Sandbox, parts: Sequence[TensorPart], graph: Graph) -> None:

@@ -87,10 +87,8 @@ class Planner:
             if not isinstance(failure, OutOfMemory):
                 return plan
             # Half the memory may still give a chunk of the same size.
-            if (plan.sizes.examples, plan.sizes.directions) < (
-                failure.examples,
-                failure.directions,
-            ):
+            size = (plan.sizes.examples, plan.sizes.directions)
+            if size < (failure.examples, failure.directions):
                 return plan
 
     def allow_for(self, failure: Failure) -> None:
@@ -127,9 +125,8 @@ class Planner:
         """Whether forward mode is allowed, and has agreed with plain autograd in a trial."""
         if self.findings.engine not in ("auto", "forward"):
             return False
-        return not self.findings.trials.faults(
-            partial(self._reference, group), "forward", self.parts
-        )
+        reference = partial(self._reference, group)
+        return not self.findings.trials.faults(reference, "forward", self.parts)
 
     def tangents_at_once(self, batch: Batch, parts: Sequence[TensorPart], limit: int) -> int:
         """How many tangents of these parts go through one pass in forward mode."""

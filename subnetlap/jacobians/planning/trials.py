@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...model.interceptor import Handler
 from ...subnet import TensorPart
@@ -13,7 +12,6 @@ from ..directions import Directions
 from ..engines.forward import forward_mode
 from ..engines.functional import functional_rows
 from ..engines.layerwise import Recording
-from ..engines.recorder import TappedOutput
 from ..guards.agreement import MISMATCH, AutogradReference
 from ..guards.attribution import AttributionGuard
 from ..guards.faults import Faults, failures_as_faults, faults_for
@@ -130,11 +128,8 @@ class EngineTrials:
         faults: Faults = {}
         misplaced: Faults = {}
         with failures_as_faults(recording.parts, faults):
-            norms: dict[TappedOutput, Tensor] = {}
-            blocks = recording.blocks(reference.direction, norms=norms)
-            if len(recording.batch) > 1:
-                known_norms = None if recording.uncovered else norms
-                misplaced = self._attribution.check(recording, known_norms)
+            blocks = recording.blocks(reference.direction)
+            misplaced = self._attribution.check(recording)
             for part in recording.parts:
                 block = blocks.get(part.position)
                 if part.position not in misplaced and not reference.agrees(part, block):

@@ -45,13 +45,13 @@ class WholeEngine:
     ) -> Iterator[Chunk]:
         """The group's examples in order, all from one forward pass."""
         planner = self.planner
-        recording, forward = self.record(group, request.directions)
+        recording = self.record(group, request.directions)
         outputs = recording.outputs[recording.rows]
         outputs = outputs if planner.differentiable else outputs.detach()
         independence = planner.findings.independence
         independence.spot_check(planner.sandbox, recording.batch, outputs, planner.profile(group))
         sizes = Sizes(recording, planner.parts, request, self.memory_limit, planner.dtype.itemsize)
-        maker = _ChunkMaker(self, recording, forward, request, sizes, outputs)
+        maker = _ChunkMaker(self, recording, request, sizes, outputs)
         for start in range(0, len(group), sizes.chosen_together):
             place = slice(start, min(len(group), start + sizes.chosen_together))
             directions = choose(outputs[place].detach(), place)
@@ -59,16 +59,12 @@ class WholeEngine:
             done = 0
             for fields in sizes.pulled_back_together(all_fields):
                 within = slice(done, done + len(fields))
-                yield from maker.chunks(
-                    _shifted(within, start), fields, directions.examples(within)
-                )
+                in_group = _shifted(within, start)
+                yield from maker.chunks(in_group, fields, directions.examples(within))
                 done = within.stop
 
-    def record(self, group: Batch, directions: int) -> tuple[WholeRecording, list[TensorPart]]:
-        """Make the forward pass, with each tensor on an engine that is right for it.
-
-        Returns the pass, and the parts that are left to forward mode.
-        """
+    def record(self, group: Batch, directions: int) -> WholeRecording:
+        """Make the forward pass, with each tensor on an engine that is right for it."""
         planner = self.planner
         findings = planner.findings
         batch = group.to(planner.sandbox.device)
@@ -90,12 +86,12 @@ class WholeEngine:
         findings.whole_batches += 1
         findings.last_operation = recording.graph.last_operation
         self._report(assigned)
-        return recording, assigned["forward"]
+        return recording
 
     def layer_uses(self, group: Batch) -> tuple[dict[int, list[LayerUse]], Faults]:
         """Each layer's uses by a typical example, by position; and the tensors no rule takes."""
         sample = np.linspace(0, len(group) - 1, _TYPICAL_EXAMPLES).round().astype(int).tolist()
-        recording, _ = self.record(group[sample], directions=0)
+        recording = self.record(group[sample], directions=0)
         directions = random_direction(recording.outputs[recording.rows].detach())
         fields = sorted(receptive_fields(recording, recording.rows, directions), key=len)
         counts = recording.row_counts(fields[len(fields) // 2])
@@ -124,9 +120,8 @@ class WholeEngine:
             left = [part for part in left if part.position in untraceable]
             faults = faults | untraceable
         if left and asked not in ("auto", "loop"):
-            raise wrong_engine(
-                asked, left[0], faults.get(left[0].position, "the batch cannot be cut")
-            )
+            why = faults.get(left[0].position, "the batch cannot be cut")
+            raise wrong_engine(asked, left[0], why)
         return {"layerwise": ruled, "forward": forward, "loop": left}
 
     def _trial(
@@ -165,7 +160,6 @@ class _ChunkMaker:
 
     engine: WholeEngine
     recording: WholeRecording
-    forward: Sequence[TensorPart]  # the parts that are left to forward mode
     request: RowRequest
     sizes: Sizes
     outputs: Tensor  # of the examples
@@ -197,8 +191,8 @@ class _ChunkMaker:
         batch = self.recording.batch[place]
         limit = budget.WHOLE_BATCH_RECORDING.of(self.engine.memory_limit)
         traced = {}
-        for part in self.forward:
-            width = planner.tangents_at_once(batch, self.forward, limit)
+        for part in self.recording.forward:
+            width = planner.tangents_at_once(batch, self.recording.forward, limit)
             traced[part.position] = forward_rows(planner.sandbox, batch, part, directions, width)
 
         def rows_of(within: slice) -> Rows:

@@ -77,6 +77,7 @@ class WholeRecording:
         self.by_layer = planner.findings.by_layer
         self.differentiable = planner.differentiable
         self.rounding = rounding
+        self.forward = assigned["forward"]  # the parts that are left to forward mode
         self._sandbox = sandbox = planner.sandbox
         self._coverage = CoverageGuard(sandbox, assigned["layerwise"])
         self.calls: list[TappedCall] = []
