@@ -47,7 +47,8 @@ class TrainingData:
             return
         for batch in self.stream.without_targets():
             check_finite(batch)
-            yield _with_placeholders(linearise(session, spec, batch))
+            inputs = replace(batch, targets=None)  # a known noise alone need not fit the outputs
+            yield _with_placeholders(batch, linearise(session, spec, inputs))
 
 
 def add_data(
@@ -92,16 +93,16 @@ def _read(
         return sums, OutputProbe.of(session.sandbox, sums.sketch, rounding)
 
 
-def _with_placeholders(group: Linearisation) -> Batch:
-    labelled = group.likelihood.labels.with_placeholders(group.batch, group.layout)
+def _with_placeholders(batch: Batch, group: Linearisation) -> Batch:
+    labelled = group.likelihood.labels.with_placeholders(batch, group.layout)
     if labelled is None:
         raise SubnetlapError(
             "This data has no targets, but the likelihood's curvature may depend on them, as it "
             "does with class weights; pass batches (inputs, targets)."
         )
-    if not group.batch.target_parts:
+    if not batch.target_parts:
         return labelled
-    noise = with_part(group.batch, 1)  # the examples' own
+    noise = with_part(batch, 1)  # the examples' own
     return with_packed(labelled, [targets_of(labelled), targets_of(noise)])
 
 
