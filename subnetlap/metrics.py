@@ -37,7 +37,7 @@ def nll(prediction: Prediction | Array, targets: Targets) -> float:
         variance = as_values("variance", prediction.total_variance)
         return float(statistics.gaussian_nll(errors, variance).mean())
     losses = [
-        statistics.class_nll(block.probs.clamp(min=block.floor).log(), block.targets)
+        -statistics.at_targets(block.probs.clamp(min=block.floor).log(), block.targets)
         for block in class_outcomes(prediction, targets)
     ]
     return float(torch.cat(losses).mean())

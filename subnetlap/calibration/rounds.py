@@ -1,12 +1,12 @@
 """The strategy for a vocabulary, where each prior takes passes along draws of its own.
 
 The sample keeps the examples' inputs. A few rounds find the prior, and a position's logits are kept
-as a thinned row (prediction/ranked.py). Novelty compares the weak prior with the calibrated one,
+as a thinned row (evaluation/ranked.py). Novelty compares the weak prior with the calibrated one,
 which saves a third set of draws.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 from ..data.batches import Batch
 from ..data.subsample import AnnotatedBatch
 from ..decisions.held_back import HeldBackScores
+from ..evaluation.ranked import RankedClasses, VocabularyScorer
+from ..evaluation.scorers import Columns
 from ..likelihoods.links.quadrature import Quadrature
 from ..novelty.features import NoveltyFeatures
 from ..posterior.linearisation import linearise
@@ -22,13 +24,11 @@ from ..prediction.calibration import Calibration
 from ..prediction.drawn.examples import Examples
 from ..prediction.drawn.ridges import Round, at_ridge, first_ridge, next_ridge
 from ..prediction.predictor import Measurement, Wanted
-from ..prediction.ranked import RankedClasses, ranked, ranked_softmax, ranks_of, thinned
-from ..prediction.rival import RankedTemperatureScaling
 from ..support import budget
 from ..support.devices import CPU
 from ..support.pieces import slices
 from ..support.reservoir import TableSample
-from .search import Observations, Positions, Search, TunedLink
+from .search import Observations, Positions, Search, tune_link
 from .strategy import WEAK, Strategy, candidate_ridges, evidence_terms
 
 _PRIOR_TARGETS = 1024  # that the prior is found on
@@ -52,43 +52,31 @@ class Rounds(Strategy[AnnotatedBatch]):
 
     too_few = "does well from a hundred, but has {count}. Pass more."
 
-    def __post_init__(self) -> None:
-        self._candidates = candidate_ridges(self.predictor.state)
-
     def sample(self, groups: Iterable[Batch]) -> _Inputs:
         return Examples.read(self.predictor.state, self.predictor.session, groups)
 
-    def find_prior(self, tuning: _Inputs) -> None:
-        """Move the predictor to the prior that is settled, or else to the widest affordable."""
+    def tune(self, tuning: _Inputs, shifted: _Inputs | None) -> tuple[Calibration, Tensor]:
         state = self.predictor.state
         first = linearise(self.predictor.session, state.spec, tuning.batches[0])
-        self._rival = RankedTemperatureScaling(first.layout.width)
+        self._scorer = VocabularyScorer(classes=first.layout.width)
+        candidates = candidate_ridges(state)
         if self.level is None:
-            state = at_ridge(state, self._widest_log_ridge(tuning))
+            state = at_ridge(state, self._widest_log_ridge(tuning, candidates))
         else:
             state = state.rescaled(self.level / state.covariance.level, state.noise)
         self.predictor = replace(self.predictor, state=state)
 
-    def observe(self, examples: _Inputs) -> Observations:
-        examples = examples.with_targets(_LINK_TARGETS, _FEWEST_EXAMPLES)
-        covariance = self.predictor.state.covariance
-        columns, terms = self._measure(examples, [self._candidates[WEAK], covariance.ridge])
-        features = (columns[name].to(covariance.device) for name in NoveltyFeatures._fields)
-        rival_scale = self._rival.best_scale(columns["rows"], columns["ranks"])
-        left_for_link = 1 - self.predictor.state.likelihood.link.allowance.prior_share
-        return Observations(
-            positions=[self._positions(columns["rows"], columns["spreads"][:, 1:])],
-            ridges=[covariance.ridge],
-            features=NoveltyFeatures(*features),
-            examples=columns["examples"].to(covariance.device),
-            evidence_terms=terms,
-            tolerance=left_for_link * self._whole_tolerance(columns["rows"], rival_scale),
-            rival_scale=rival_scale,
-        )
-
-    def calibration(self, link: TunedLink) -> Calibration:
-        novelty_ridges = self._candidates[WEAK], link.ridge
-        return Calibration(self.predictor.state, link.adjustment, novelty_ridges, link.novelty)
+        ridges = candidates[WEAK], state.covariance.ridge
+        columns, terms = self._measure(tuning, _LINK_TARGETS, ridges)
+        observed_shift = None
+        if shifted is not None:
+            shifted_columns, _ = self._measure(shifted, _LINK_TARGETS, ridges)
+            observed_shift = self._observations(shifted_columns)
+        scale, tolerance = self._scale_and_tolerance(columns)
+        unspent = (1 - state.likelihood.link.allowance.prior_share) * tolerance
+        observed = self._observations(columns)
+        link = tune_link(self.predictor, observed, observed_shift, self.tolerance, unspent=unspent)
+        return Calibration(state, link.adjustment, ridges, link.novelty, rival_scale=scale), terms
 
     def score(self, calibration: Calibration, held: _Inputs, into: HeldBackScores) -> Tensor:
         predictor = replace(self.predictor, calibration=calibration)
@@ -102,17 +90,16 @@ class Rounds(Strategy[AnnotatedBatch]):
             del fields, one
         return terms
 
-    def _widest_log_ridge(self, tuning: _Inputs) -> float:
+    def _widest_log_ridge(self, tuning: _Inputs, candidates: list[float]) -> float:
         """That of the widest prior within its share of the tolerance."""
-        examples = tuning.with_targets(_PRIOR_TARGETS, _FEWEST_EXAMPLES)
         state = self.predictor.state
-        low = math.log(_ABOVE_WEAK * self._candidates[WEAK])
-        high = math.log(max(self._candidates))
-        log_ridge = first_ridge(state, self._rival.classes, low, high)
+        low = math.log(_ABOVE_WEAK * candidates[WEAK])
+        high = math.log(max(candidates))
+        log_ridge = first_ridge(state, self._scorer.classes, low, high)
         rounds = []
         for number in range(1, _ROUNDS + 1):
             self.predictor = replace(self.predictor, state=at_ridge(state, log_ridge))
-            rounds.append(self._round(examples, log_ridge))
+            rounds.append(self._round(tuning, log_ridge))
             is_last = number == _ROUNDS or abs(rounds[-1].factor) < _NEAR
             log_ridge = next_ridge(rounds, low, high, is_last=is_last)
             if is_last or log_ridge == rounds[-1].ridge:
@@ -122,18 +109,21 @@ class Rounds(Strategy[AnnotatedBatch]):
     def _round(self, examples: _Inputs, log_ridge: float) -> Round:
         """Search the factors on the variances as if each were a ridge."""
         state = self.predictor.state
-        columns, _ = self._measure(examples, [state.covariance.ridge])
+        columns, _ = self._measure(examples, _PRIOR_TARGETS, [state.covariance.ridge])
         spreads = columns["spreads"]
         factors = spreads.new_tensor(_FACTORS).view(-1, 1, 1)
         positions = self._positions(columns["rows"], spreads * factors)
         search = Search(state, Quadrature(self.predictor.session.dtype), [positions])
-        rival_scale = self._rival.best_scale(columns["rows"], columns["ranks"])
-        choice = search.widest(self._whole_tolerance(columns["rows"], rival_scale))
+        _, tolerance = self._scale_and_tolerance(columns)
+        choice = search.widest(tolerance)
         variance = max(1e-300, float(spreads.mean()) / state.covariance.scale)
         return Round(log_ridge, math.log(variance), math.log(_FACTORS[max(1, choice.ridge)]))
 
-    def _measure(self, examples: _Inputs, ridges: list[float]) -> tuple[dict[str, Tensor], Tensor]:
-        """A bounded sample of the positions with a target, and the evidence terms of them all."""
+    def _measure(
+        self, examples: _Inputs, targets: int, ridges: Sequence[float]
+    ) -> tuple[Columns, Tensor]:
+        """A bounded sample of about so many `targets`, and the evidence terms of their examples."""
+        examples = examples.with_targets(targets, _FEWEST_EXAMPLES)
         most_bytes = budget.RANKED_SAMPLE.of(self.predictor.session.memory_limit)
         sample = TableSample(_LINK_TARGETS, most_bytes)
         terms = torch.zeros(2, dtype=torch.float64, device=CPU)
@@ -147,7 +137,7 @@ class Rounds(Strategy[AnnotatedBatch]):
             del measurement
         return sample.sample(), terms
 
-    def _columns(self, measurement: Measurement, first_number: int) -> dict[str, Tensor]:
+    def _columns(self, measurement: Measurement, first_number: int) -> Columns:
         """On the CPU, for each position with a target. Two ridges give novelty's features too."""
         group = measurement.group
         columns = {"spreads": measurement.spreads.flatten(0, 1)}
@@ -163,27 +153,36 @@ class Rounds(Strategy[AnnotatedBatch]):
         ranks = []
         for block in slices(len(places), group.layout.width, logits.device):
             chosen = logits[places[block].to(logits.device)]
-            rows.append(thinned(ranked(chosen, labels[places[block]])))
-            ranks.append(ranks_of(chosen, labels[places[block]]))
+            ranked, label_ranks = self._scorer.prepared(chosen, labels[places[block]])
+            rows.append(self._scorer.compact(ranked))
+            ranks.append(label_ranks)
         return {name: values.to(CPU)[places] for name, values in columns.items()} | {
             "rows": torch.cat(rows),
             "ranks": torch.cat(ranks),
             "examples": first_number + places // group.layout.positions,
         }
 
+    def _observations(self, columns: Columns) -> Observations:
+        """For the columns that were measured under the weak and the calibrated prior."""
+        device = self.predictor.state.covariance.device
+        features = NoveltyFeatures(*(columns[name].to(device) for name in NoveltyFeatures._fields))
+        positions = self._positions(columns["rows"], columns["spreads"][:, 1:])
+        return Observations([positions], features, columns["examples"].to(device))
+
     def _positions(self, rows: Tensor, spreads: Tensor) -> Positions:
         shares = torch.zeros_like(rows)
         shares[:, 0] = 1
-        likelihood = RankedClasses(classes=self._rival.classes)
+        likelihood = RankedClasses(classes=self._scorer.classes)
         feature_rows = torch.arange(len(rows), device=CPU)
         return Positions(likelihood, rows[:, None], shares[:, None], spreads[:, None], feature_rows)
 
-    def _whole_tolerance(self, rows: Tensor, rival_scale: float) -> float:
-        """For the prior and the link together."""
+    def _scale_and_tolerance(self, columns: Columns) -> tuple[float, float]:
+        """The plain network's best scale, and the tolerance for the prior and the link together."""
+        scale = self._scorer.best_scale(columns["rows"], columns["ranks"])
         if self.tolerance is not None:
-            return self.tolerance
-        plain, _ = ranked_softmax(self._rival.classes, rows)
-        best, _ = ranked_softmax(self._rival.classes, rival_scale * rows)
+            return scale, self.tolerance
+        plain, _ = self._scorer.softmax(columns["rows"])
+        best, _ = self._scorer.softmax(scale * columns["rows"])
         affordable = _SHARE_OF_GAIN * float(best[:, 0].mean() - plain[:, 0].mean())
         usual = self.predictor.state.likelihood.link.allowance.tolerance
-        return min(usual, max(_LEAST_TOLERANCE, affordable))
+        return scale, min(usual, max(_LEAST_TOLERANCE, affordable))

@@ -56,12 +56,8 @@ class Observations(NamedTuple):
     """All that novelty and the link are tuned on, for one data set."""
 
     positions: list[Positions]
-    ridges: list[float]  # that the spreads are under, from narrow to wide
     features: NoveltyFeatures  # for each number in `Prediction.novelty` that has a target
     examples: Tensor  # the number of the example that each row of those belongs to
-    evidence_terms: Tensor  # of the plain network, summed
-    tolerance: float | None  # of their NLL, that may be spent on caution; None for the default
-    rival_scale: float = 1.0  # if the strategy fits it on just these positions
 
     def with_novelty(self, novelty: Tensor) -> list[Positions]:
         """Give the positions, each with the novelty of its row of the features."""
@@ -76,25 +72,31 @@ class TunedLink(NamedTuple):
 
     novelty: Novelty
     adjustment: Adjustment
-    ridge: float
+    ridge: int  # its place among those of the spreads
     noise: float  # the likelihood's noise factor
 
 
 def tune_link(
-    predictor: Predictor, clean: Observations, shifted: Observations | None, tolerance: float | None
+    predictor: Predictor,
+    clean: Observations,
+    shifted: Observations | None,
+    tolerance: float | None,
+    *,
+    unspent: float | None = None,
 ) -> TunedLink:
     """Learn novelty from the clean data, and then search the ridge and the link.
 
-    `tolerance` is the most of the clean data's NLL that may be spent on the shifted data's.
+    `tolerance` is the most of the clean data's NLL that may be spent on caution, or on the shifted
+    data's NLL. If finding the prior has used some of it, only the `unspent` rest is for caution.
     """
     novelty, held_out = Novelty.fit(clean.features, clean.examples, predictor.state)
     quadrature = Quadrature(predictor.session.dtype)
     search = Search(predictor.state, quadrature, clean.with_novelty(held_out))
-    choice = search.widest(clean.tolerance)
+    choice = search.widest(tolerance if unspent is None else unspent)
     if shifted is not None:
         positions = shifted.with_novelty(novelty(shifted.features))
         choice = search.for_shift(choice, positions, tolerance)
-    return TunedLink(novelty, choice.adjustment, clean.ridges[choice.ridge], search.noise(choice))
+    return TunedLink(novelty, choice.adjustment, choice.ridge, search.noise(choice))
 
 
 class Choice(NamedTuple):

@@ -17,7 +17,6 @@ from ..prediction.choice import choose_predictor
 from ..prediction.drawn.examples import PartT
 from ..prediction.predictor import Wanted
 from .rounds import Rounds
-from .search import tune_link
 from .strategy import Strategy
 from .sweep import Sweep
 
@@ -56,7 +55,6 @@ def calibrate(
 def _calibrate(
     strategy: Strategy[PartT], groups: Iterable[Batch], shifted_groups: Iterable[Batch] | None
 ) -> Calibration:
-    # Sample and split.
     examples = strategy.sample(groups)
     tuning, held_back = examples.split()
     if examples.labelled < _FEWEST_EXAMPLES or len(tuning) < _FEWEST_TO_TUNE:
@@ -69,24 +67,15 @@ def _calibrate(
     if shifted is not None and not shifted.labelled:
         raise SubnetlapError("shifted has no targets that count; leave it out, or label it.")
 
-    # Narrow down the prior, then learn novelty and search the link among the priors that are left.
-    strategy.find_prior(tuning)
-    observed = strategy.observe(tuning)
-    observed_shift = None if shifted is None else strategy.observe(shifted)
-    link = tune_link(strategy.predictor, observed, observed_shift, strategy.tolerance)
-    calibration = strategy.calibration(link)
+    calibration, tuning_terms = strategy.tune(tuning, shifted)
 
     # Score the held-back examples, as `predict` will score new ones.
     scores = HeldBackScores(calibration.state.likelihood)
     held_back_terms = strategy.score(calibration, held_back, scores)
-    _warn_of_training_data(calibration.state, observed.evidence_terms + held_back_terms)
+    _warn_of_training_data(calibration.state, tuning_terms + held_back_terms)
 
-    return replace(
-        calibration,
-        guarantees=scores.finish(),
-        rival_scale=strategy.fit_rival(calibration, observed, [tuning, held_back]),
-        forward_only=strategy.calibrate_forward_only(tuning, shifted),
-    )
+    rival_scale = strategy.fit_rival(calibration, [tuning, held_back])
+    return replace(calibration, guarantees=scores.finish(), rival_scale=rival_scale)
 
 
 def _warn_of_training_data(state: FitState, evidence_terms: Tensor) -> None:

@@ -15,11 +15,9 @@ from ..decisions.held_back import HeldBackScores
 from ..likelihoods.base import FoldedLikelihood
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
-from ..prediction.closed_form.calibration import ForwardOnly
 from ..prediction.drawn.examples import Examples, PartT
 from ..prediction.predictor import Predictor
 from ..support.devices import CPU, to_float64
-from .search import Observations, TunedLink
 
 # Powers of ten on the reference ridge, from narrow to wide. The narrowest leave no variance.
 _DECADES = np.concatenate([np.arange(10, 4, -1), np.arange(4, -6.1, -0.25)])
@@ -43,16 +41,11 @@ class Strategy(ABC, Generic[PartT]):
     def sample(self, groups: Iterable[Batch]) -> Examples[PartT]:
         """Read the data once, and keep a bounded sample of it."""
 
-    def find_prior(self, tuning: Examples[PartT]) -> None:  # noqa: B027
-        """Settle the prior now, if `observe` cannot give the link's search a choice of them."""
-
     @abstractmethod
-    def observe(self, examples: Examples[PartT]) -> Observations:
-        """Gather what novelty and the link are tuned on."""
-
-    @abstractmethod
-    def calibration(self, link: TunedLink) -> Calibration:
-        """Give the posterior with the tuned link, as yet without guarantees."""
+    def tune(
+        self, tuning: Examples[PartT], shifted: Examples[PartT] | None
+    ) -> tuple[Calibration, Tensor]:
+        """Choose the prior, novelty and link, and sum the `evidence_terms` of the tuning data."""
 
     @abstractmethod
     def score(
@@ -60,20 +53,9 @@ class Strategy(ABC, Generic[PartT]):
     ) -> Tensor:
         """Add the held-back examples' predictions to the scores, and sum their `evidence_terms`."""
 
-    def fit_rival(
-        self, calibration: Calibration, observed: Observations, halves: list[Examples[PartT]]
-    ) -> float:
-        """Find the plain network's best scale, which `evaluate` compares the posterior with.
-
-        The `halves` are the examples that were `observed`, and those that were held back.
-        """
-        return observed.rival_scale
-
-    def calibrate_forward_only(
-        self, tuning: Examples[PartT], shifted: Examples[PartT] | None
-    ) -> ForwardOnly | None:
-        """Tune a second link for `to_module(backward=False)`, if a forward pass shows enough."""
-        return None
+    def fit_rival(self, calibration: Calibration, halves: list[Examples[PartT]]) -> float:
+        """Find the plain network's best scale on all examples, unless `tune` has settled it."""
+        return calibration.rival_scale
 
 
 def candidate_ridges(state: FitState) -> list[float]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..decisions.held_back import HeldBackScores
+from ..evaluation.scorers import row_sample, scorer_for
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import TOGETHER, OutputLayout
 from ..novelty.features import NoveltyFeatures, is_flat
@@ -20,7 +21,6 @@ from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
 from ..prediction.drawn.examples import NOTE, Examples, notes_on
 from ..prediction.predictor import Measurement
-from ..prediction.rival import choose_rival, row_sample
 from ..support import budget
 from ..support.devices import CPU, send, to_float64
 from ..support.reservoir import BoundedSample, Sizing, Table
@@ -36,7 +36,7 @@ _MOST_OUTPUTS = 2**21
 
 
 @dataclass(frozen=True, eq=False)
-class Measured:
+class Measured(Table):
     """What was measured of examples with outputs of one shape.
 
     The `columns` are the folded targets "y"; a `Measurement`'s "outputs", "spreads" and "layers";
@@ -46,20 +46,14 @@ class Measured:
     likelihood: FoldedLikelihood
     layout: OutputLayout
     notes: np.ndarray
-    columns: dict[str, Tensor]
-
-    def __len__(self) -> int:
-        return len(self.notes)
 
     def __getitem__(self, rows: list[int]) -> "Measured":
-        return replace(
-            self, notes=self.notes[rows], columns=dict(Table(self.columns)[rows].columns)
-        )
+        return replace(self, notes=self.notes[rows], columns=super().__getitem__(rows).columns)
 
     @property
     def example_bytes(self) -> int:
         """What one example takes of the sample's memory."""
-        return NOTE.itemsize + Table(self.columns).row_bytes
+        return NOTE.itemsize + self.row_bytes
 
     @property
     def f(self) -> Tensor:
@@ -114,15 +108,19 @@ class Sweep(Strategy[Measured]):
             sample.offer(measured, measured.example_bytes)
         return Examples.of(sample)
 
-    def observe(self, examples: _Sample) -> Observations:
-        return self._observations(examples.parts, self._searched)
-
-    def calibration(self, link: TunedLink) -> Calibration:
+    def tune(self, tuning: _Sample, shifted: _Sample | None) -> tuple[Calibration, Tensor]:
+        shifted_parts = [] if shifted is None else shifted.parts
+        link = self._tune_link(tuning.parts, shifted_parts, self._searched)
         state = self.predictor.state
-        level = link.ridge * state.scale_at(link.noise)
-        state = state.rescaled(level / state.covariance.level, link.noise)
-        novelty_ridges = self._ridges[WEAK], self._ridges[REFERENCE]
-        return Calibration(state, link.adjustment, novelty_ridges, link.novelty)
+        level = self._ridges[self._searched][link.ridge] * state.scale_at(link.noise)
+        calibration = Calibration(
+            state.rescaled(level / state.covariance.level, link.noise),
+            link.adjustment,
+            (self._ridges[WEAK], self._ridges[REFERENCE]),
+            link.novelty,
+            forward_only=self._tune_forward_only(tuning.parts, shifted_parts),
+        )
+        return calibration, _evidence_terms(tuning.parts)
 
     def score(self, calibration: Calibration, held: _Sample, into: HeldBackScores) -> Tensor:
         state = calibration.state
@@ -137,25 +135,30 @@ class Sweep(Strategy[Measured]):
             into.add(fields, part.y, part.layout)
         return _evidence_terms(held.parts)
 
-    def fit_rival(
-        self, calibration: Calibration, observed: Observations, halves: list[_Sample]
-    ) -> float:
+    def fit_rival(self, calibration: Calibration, halves: list[_Sample]) -> float:
         tuning, held_back = halves
         likelihood = calibration.state.likelihood  # whose noise the scale is relative to
-        rival = choose_rival(likelihood.link, tuning.parts[0].layout)
-        if rival is None:
+        scorer = scorer_for(likelihood.link, tuning.parts[0].layout)
+        if scorer is None:
             return 1.0
         sample = row_sample(budget.RIVAL_SAMPLE.of(self.predictor.session.memory_limit))
         for part in [*_joined(tuning.parts), *held_back.parts]:
-            rows = rival.rows(likelihood.link, part.f, part.layout)
-            targets, counted = rival.targets(likelihood.labels.observed(part.y), rows)
+            rows = scorer.rows(likelihood.link, part.f, part.layout)
+            targets, counted = scorer.targets(likelihood.labels.observed(part.y), rows)
             sample.add({"rows": rows[counted], "targets": targets[counted]})
-        return rival.best_scale(**sample.sample())
+        return scorer.best_scale(**sample.sample())
 
-    def calibrate_forward_only(
-        self, tuning: _Sample, shifted: _Sample | None
+    def _tune_link(
+        self, tuning: list[Measured], shifted: list[Measured], searched: slice
+    ) -> TunedLink:
+        observed_shift = _observe(shifted, searched) if shifted else None
+        return tune_link(self.predictor, _observe(tuning, searched), observed_shift, self.tolerance)
+
+    def _tune_forward_only(
+        self, tuning: list[Measured], shifted: list[Measured]
     ) -> ForwardOnly | None:
-        parts = tuning.parts + (shifted.parts if shifted else [])
+        """A second link for `to_module(backward=False)`, if a forward pass shows enough."""
+        parts = tuning + shifted
         layers = usable_layers([part.columns["forward_layers"] for part in parts])
         if not layers:
             return None
@@ -170,15 +173,14 @@ class Sweep(Strategy[Measured]):
                 "spreads": torch.zeros_like(spreads) if last is None else spreads,
                 "layers": part.columns["forward_layers"][:, :, layers, :2],
             }
-            return replace(part, columns=part.columns | seen)
+            return replace(part, columns={**part.columns, **seen})
 
-        def observe(examples: _Sample) -> Observations:
-            return self._observations(list(map(without_backward, examples.parts)), slice(None))
-
-        observed_shift = None if shifted is None else observe(shifted)
-        link = tune_link(self.predictor, observe(tuning), observed_shift, self.tolerance)
+        tuning = [without_backward(part) for part in tuning]
+        shifted = [without_backward(part) for part in shifted]
+        link = self._tune_link(tuning, shifted, slice(None))
         positions = tuple(self._forward.layers[index].positions[0] for index in layers)
-        return ForwardOnly(positions, last, link.ridge, link.noise, link.adjustment, link.novelty)
+        ridge = self._ridges[link.ridge]
+        return ForwardOnly(positions, last, ridge, link.noise, link.adjustment, link.novelty)
 
     def _nearest(self, ridge: float) -> int:
         return int(np.abs(np.log(self._ridges) - math.log(ridge)).argmin())
@@ -199,42 +201,39 @@ class Sweep(Strategy[Measured]):
             "forward_spreads": forward.spreads,
             "forward_layers": forward.layers,
         }
-        return Measured(group.likelihood, group.layout, notes_on(group, first_number), columns)
+        return Measured(columns, group.likelihood, group.layout, notes_on(group, first_number))
 
-    def _observations(self, parts: list[Measured], searched: slice) -> Observations:
-        most = min(_MOST_POSITIONS, max(_FEWEST_POSITIONS, _MOST_OUTPUTS // parts[0].layout.width))
-        share = most / sum(int(part.notes["targets"].sum()) for part in parts)
-        features = []
-        numbers: list[Tensor] = []
-        alike: dict[object, list[Positions]] = {}
-        for part in _joined(parts):
-            counted = part.likelihood.labels.counted(part.y, part.layout)
-            has_novelty = counted.any(dim=1, keepdim=True) if is_flat(part.layout) else counted
-            feature_rows = has_novelty.flatten().cumsum(dim=0) - 1 + sum(map(len, numbers))
-            features.append(part.features().rows(has_novelty.flatten()))
-            part_numbers = send(torch.from_numpy(part.notes["number"].astype(int)), counted.device)
-            numbers.append(part_numbers[has_novelty.nonzero()[:, 0]])
 
-            chosen = counted & send(_lottery(part) < share, counted.device)
-            is_whole = part.layout.axis == TOGETHER  # targets of any form, one for each example
-            positions = Positions(
-                part.likelihood,
-                f=to_float64(part.columns["outputs"][chosen].unsqueeze(1)),
-                y=part.y[chosen[:, 0]] if is_whole else part.y[chosen].unsqueeze(1),
-                spreads=part.columns["spreads"][:, :, searched][chosen].unsqueeze(1),
-                feature_rows=feature_rows.view_as(has_novelty).expand_as(chosen)[chosen],
-            )
-            if len(positions.y):
-                form = is_whole and part.layout, part.layout.width, positions.y.shape[1:]
-                alike.setdefault((form, part.y.dtype), []).append(positions)
-        return Observations(
-            positions=[Positions.joined(pieces) for pieces in alike.values()],
-            ridges=self._ridges[searched],
-            features=NoveltyFeatures(*map(torch.cat, zip(*features, strict=True))),
-            examples=torch.cat(numbers),
-            evidence_terms=_evidence_terms(parts),
-            tolerance=self.tolerance,
+def _observe(parts: list[Measured], searched: slice) -> Observations:
+    """The features of all the examples, and some of their positions under the `searched` ridges."""
+    most = min(_MOST_POSITIONS, max(_FEWEST_POSITIONS, _MOST_OUTPUTS // parts[0].layout.width))
+    share = most / sum(int(part.notes["targets"].sum()) for part in parts)
+    features = []
+    numbers: list[Tensor] = []
+    alike: dict[object, list[Positions]] = {}
+    for part in _joined(parts):
+        counted = part.likelihood.labels.counted(part.y, part.layout)
+        has_novelty = counted.any(dim=1, keepdim=True) if is_flat(part.layout) else counted
+        feature_rows = has_novelty.flatten().cumsum(dim=0) - 1 + sum(map(len, numbers))
+        features.append(part.features().rows(has_novelty.flatten()))
+        part_numbers = send(torch.from_numpy(part.notes["number"].astype(int)), counted.device)
+        numbers.append(part_numbers[has_novelty.nonzero()[:, 0]])
+
+        chosen = counted & send(_lottery(part) < share, counted.device)
+        is_whole = part.layout.axis == TOGETHER  # targets of any form, one for each example
+        positions = Positions(
+            part.likelihood,
+            f=to_float64(part.columns["outputs"][chosen].unsqueeze(1)),
+            y=part.y[chosen[:, 0]] if is_whole else part.y[chosen].unsqueeze(1),
+            spreads=part.columns["spreads"][:, :, searched][chosen].unsqueeze(1),
+            feature_rows=feature_rows.view_as(has_novelty).expand_as(chosen)[chosen],
         )
+        if len(positions.y):
+            form = is_whole and part.layout, part.layout.width, positions.y.shape[1:]
+            alike.setdefault((form, part.y.dtype), []).append(positions)
+    joined_features = NoveltyFeatures(*map(torch.cat, zip(*features, strict=True)))
+    joined_positions = [Positions.joined(pieces) for pieces in alike.values()]
+    return Observations(joined_positions, joined_features, torch.cat(numbers))
 
 
 def _evidence_terms(parts: list[Measured]) -> Tensor:
@@ -249,8 +248,7 @@ def _joined(parts: list[Measured]) -> Iterator[Measured]:
         alike.setdefault((part.layout, part.y.shape[1:], part.y.dtype), []).append(part)
     for pieces in alike.values():
         notes = np.concatenate([piece.notes for piece in pieces])
-        table = Table.joined([Table(piece.columns) for piece in pieces], fills={})
-        yield replace(pieces[0], notes=notes, columns=dict(table.columns))
+        yield replace(pieces[0], notes=notes, columns=Table.joined(pieces, fills={}).columns)
 
 
 def _lottery(part: Measured) -> Tensor:

@@ -13,12 +13,11 @@ from ..likelihoods.links.base import Fields
 from ..model.layout import real_positions
 from ..posterior.linearisation import Linearisation, linearise
 from ..prediction.predictor import Predictor, Wanted
-from ..prediction.rival import row_sample
 from ..support import budget
 from ..support.devices import CPU
 from ..support.pieces import slices
 from ..support.reservoir import TableSample
-from .scorers import Columns, Scorer
+from .scorers import Columns, Scorer, row_sample
 
 FOR_SCORING = Wanted(for_scoring=True)
 
@@ -65,12 +64,12 @@ class Reader:
     def _add(self, scorer: Scorer, group: Linearisation, fields: Fields) -> None:
         layout = group.layout
         novelty = self._checked_novelty(group, fields)
-        rows = scorer.rival.rows(group.likelihood.link, layout.fold(fields["mean"]), layout)
+        rows = scorer.rows(group.likelihood.link, layout.fold(fields["mean"]), layout)
         novelty = novelty.repeat_interleave(rows.shape[1] // novelty.shape[1], dim=1)
         real = _real_rows(group, rows.shape[1])
         self._keep(self.inputs, real, partial(self._alarms, scorer), rows, novelty)
         if group.targets is not None:
-            targets, counted = scorer.rival.targets(group.likelihood.labels.observed(group.y), rows)
+            targets, counted = scorer.targets(group.likelihood.labels.observed(group.y), rows)
             predicted = scorer.predicted(fields, layout)
             score = partial(self._scores, scorer)
             self._keep(self.labelled, counted, score, rows, predicted, targets)
@@ -81,7 +80,7 @@ class Reader:
         columns = {"laplace.alarm": novelty, "plain.alarm": scorer.entropy(rows)}
         if self.scale is None:
             return columns | {"rows": rows}
-        scaled = scorer.rival.scaled(rows, self.scale)
+        scaled = scorer.scaled(rows, self.scale)
         return columns | {"temperature.alarm": scorer.entropy(scaled)}
 
     def _scores(self, scorer: Scorer, rows: Tensor, predicted: Tensor, targets: Tensor) -> Columns:
@@ -94,7 +93,7 @@ class Reader:
         if self.scale is None:
             columns = {"rows": scorer.compact(rows), "targets": targets}
         else:
-            scores["temperature"] = scorer.score(scorer.rival.scaled(rows, self.scale), targets)
+            scores["temperature"] = scorer.score(scorer.scaled(rows, self.scale), targets)
         for method, table in scores.items():
             columns |= {f"{method}.{name}": values for name, values in table.items()}
         return columns
@@ -148,7 +147,7 @@ class Reader:
 
 
 def _real_rows(group: Linearisation, count: int) -> Tensor:
-    """(examples, count) booleans for the rival's rows, false at padding."""
+    """(examples, count) booleans for a scorer's rows, false at padding."""
     real = real_positions(group.batch, group.layout)
     if real is None:
         return torch.ones(len(group.batch), count, dtype=torch.bool, device=CPU)

@@ -1,28 +1,32 @@
-"""How predictions are scored: for classes, for a vocabulary, and for real targets.
+"""How the posterior, its rival and the plain network are scored, for classes and real targets.
 
-A scorer works on the rows of its rival (prediction/rival.py), a few at a time, and gives a table
-of scores on the CPU. Every table has the `nll`; the `coverage` and `size` of a set or an interval
-at `LEVEL`; the `loss`; and a `doubt`, which should rank the loss.
+The *rival* is the plain network with one scale that is fitted on labelled data. The scale
+multiplies the logits, or the deviation of a real target's noise. A *row* is what a method says of
+one target: of a position's class, or of one real output.
+
+A scorer works on a few rows at a time, and gives a table of scores on the CPU. Every table has the
+`nll`; the `coverage` and `size` of a set or an interval at `LEVEL`; the `loss`; and a `doubt`,
+which should rank the loss.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from ..decisions.guarantees import Guarantees
-from ..likelihoods.links.base import Fields
+from ..likelihoods.links.base import Fields, Link
 from ..likelihoods.links.softmax import entropy_of
 from ..model.layout import OutputLayout
-from ..posterior.linearisation import Linearisation
-from ..prediction.predictor import Predictor
-from ..prediction.ranked import multiplicities, ranked, ranked_softmax, ranks_of, thinned
-from ..prediction.rival import RankedTemperatureScaling, Rival, TunedNoise, as_rows, choose_rival
-from ..support.devices import CPU
+from ..support.devices import CPU, to_float64
+from ..support.pieces import slices
+from ..support.reservoir import TableSample
 from . import statistics
 from .statistics import Curve, Statistic
 
@@ -31,20 +35,41 @@ Columns = dict[str, Tensor]
 
 _LARGE_ERRORS = 0.1  # the share of real targets that count as errors to detect
 _FEWEST_IN_BIN = 10  # the accuracy of fewer is noise
+_MOST_ROWS = 2**18  # in a sample
+_LOG_SCALES = math.log(1e-4), math.log(1e4)
+# For a class that some batches lack, as a question's answer may lie at any position of its text.
+_ABSENT_LOGIT = -1e30
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Scorer(ABC):
     """Scores the posterior, its rival and the plain network on one kind of target."""
 
+    rival: ClassVar[str]  # as a report calls it
+    temperature_power: ClassVar[int]  # of the scale, as people quote it: higher for less sure
     axis_labels: ClassVar[tuple[str, str, str]]  # of `reliability`'s two values, and of the loss
 
-    rival: Rival
-    guarantees: Guarantees | None  # if they reach `LEVEL`
+    guarantees: Guarantees | None = None  # if they reach `LEVEL`
+
+    @abstractmethod
+    def rows(self, link: Link, outputs: Tensor, layout: OutputLayout) -> Tensor:
+        """Turn the plain network's folded outputs into rows, (examples, rows, m)."""
+
+    @abstractmethod
+    def targets(self, observed: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Line up `Labels.observed` with `rows` on the CPU, and say which of the rows count."""
+
+    @abstractmethod
+    def scaled(self, rows: Tensor, scale: Tensor | float) -> Tensor:
+        """Scale rows (n, m) by one number, or by one for each, (n, 1)."""
+
+    @abstractmethod
+    def best_scale(self, rows: Tensor, targets: Tensor) -> float:
+        """Find the scale with the lowest NLL, for rows (n, m)."""
 
     @abstractmethod
     def predicted(self, fields: Fields, layout: OutputLayout) -> Tensor:
-        """Give the posterior's prediction for each of the rival's rows, (examples, rows, m)."""
+        """Give the posterior's prediction for each of the `rows`, (examples, rows, m)."""
 
     @abstractmethod
     def score(self, rows: Tensor, targets: Tensor) -> Columns:
@@ -59,7 +84,7 @@ class Scorer(ABC):
         """Give the conformal `coverage` and `size` of those rows. NaN where nothing is promised."""
 
     def prepared(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Bring a few of the rival's rows, and their targets, into the form that is scored."""
+        """Bring a few of the `rows`, and their targets, into the form that is scored."""
         return rows, targets
 
     def compact(self, rows: Tensor) -> Tensor:
@@ -67,7 +92,7 @@ class Scorer(ABC):
         return rows
 
     def without_targets(self, rows: Tensor) -> Tensor:
-        """Bring a few of the rival's rows straight into the `compact` form."""
+        """Bring a few of the `rows` straight into the `compact` form."""
         return rows
 
     @abstractmethod
@@ -84,9 +109,42 @@ class Scorer(ABC):
 
 
 class ClassScorer(Scorer):
-    """For classes, and for yes or no. A predicted row holds the probabilities."""
+    """For classes, and for yes or no.
 
+    A row holds logits, a predicted one probabilities, and a target each class's share.
+    """
+
+    rival = "temperature scaling"
+    temperature_power = -1
     axis_labels = "confidence", "accuracy", "error rate"
+
+    def rows(self, link: Link, outputs: Tensor, layout: OutputLayout) -> Tensor:
+        return link.without_variance(to_float64(outputs), layout)["logits"].to(CPU)
+
+    def targets(self, observed: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        shares = observed.to(CPU)
+        if not shares.is_floating_point():
+            shares = one_hot(shares + 1, rows.shape[2] + 1)[..., 1:]
+        return shares.to(rows.dtype), shares.sum(dim=2) > 0
+
+    def scaled(self, rows: Tensor, scale: Tensor | float) -> Tensor:
+        return rows * scale
+
+    def best_scale(self, rows: Tensor, targets: Tensor) -> float:
+        # Without an error the best scale is infinite, so then allow for one to come, as Platt did.
+        is_flawless = bool((targets.gather(1, rows.argmax(dim=1, keepdim=True)) == 1).all())
+        smoothing = 2 / (len(rows) + 2) if is_flawless else 0.0
+
+        def slope(scale: float, block: slice) -> Tensor:
+            logits = rows[block]
+            present = (logits > _ABSENT_LOGIT).to(targets.dtype)
+            uniform = present / present.sum(dim=1, keepdim=True).clamp(min=1)
+            shares = targets[block].lerp(uniform, smoothing)
+            expected = (logits * scale).softmax(dim=1) * shares.sum(dim=1, keepdim=True)
+            return (expected - shares) * logits
+
+        # No error speaks for less confidence.
+        return scale_without_slope(slope, rows, floor=1.0 if is_flawless else 0.0)
 
     def predicted(self, fields: Fields, layout: OutputLayout) -> Tensor:
         return layout.fold(fields["probs"].to(CPU).double())
@@ -97,7 +155,7 @@ class ClassScorer(Scorer):
         inside = probs.cumsum(dim=1) - probs < LEVEL  # the fewest classes that reach the level
         shares = targets.gather(1, order)
         return {
-            "nll": statistics.class_nll(log_probs, shares),
+            "nll": -statistics.at_targets(log_probs, shares),
             "coverage": (shares * inside).sum(dim=1),
             "size": inside.sum(dim=1).double(),
             "loss": (shares[:, 0] < shares.amax(dim=1)).double(),
@@ -137,61 +195,36 @@ class ClassScorer(Scorer):
         return (promised * inside).sum(dim=1) / promised.sum(dim=1)
 
 
-@dataclass(frozen=True, eq=False)
-class VocabularyScorer(ClassScorer):
-    """For a vocabulary, whose rows are scored in the ranked form of prediction/ranked.py."""
-
-    rival: RankedTemperatureScaling
-
-    def predicted(self, fields: Fields, layout: OutputLayout) -> Tensor:
-        return layout.fold(fields["probs"])
-
-    def score(self, rows: Tensor, targets: Tensor) -> Columns:
-        log_probs, masses = ranked_softmax(self.rival.classes, rows)
-        counts = multiplicities(self.rival.classes, rows)
-        reached = masses.cumsum(dim=1)
-        last = (reached < LEVEL).sum(dim=1, keepdim=True).clamp(max=len(counts) - 1)
-        spare = (reached.gather(1, last) - LEVEL) / log_probs.gather(1, last).exp()
-        size = (counts.cumsum(dim=0)[last] - spare).ceil()[:, 0]
-        return {
-            "nll": -log_probs[:, 0],
-            "coverage": (targets[:, 0] < size).double(),
-            "size": size,
-            "loss": (targets[:, 0] > 0).double(),
-            "doubt": masses[:, 2:].sum(dim=1).clamp(min=1e-300).log(),
-            "confidence": masses[:, 1],
-        }
-
-    def score_predicted(self, predicted: Tensor, targets: Tensor) -> Columns:
-        return super().score_predicted(*self.prepared(predicted, targets))
-
-    def prepared(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return ranked(rows, targets).double(), ranks_of(rows, targets)
-
-    def compact(self, rows: Tensor) -> Tensor:
-        return thinned(rows)
-
-    def without_targets(self, rows: Tensor) -> Tensor:
-        return thinned(ranked(rows, rows.new_zeros(len(rows), 1, dtype=torch.long)))
-
-    def entropy(self, rows: Tensor) -> Tensor:
-        log_probs, masses = ranked_softmax(self.rival.classes, rows)
-        return -(masses * log_probs.clamp(min=-1e30)).sum(dim=1)
-
-    def _coverage(self, inside: Tensor, targets: Tensor) -> Tensor:
-        return inside.gather(1, targets)[:, 0]
-
-
 class RealScorer(Scorer):
-    """For real targets. A predicted row holds mean, variance, and any conformal interval's ends."""
+    """For real targets. A row holds one output's mean and variance, and a target its value.
 
+    A predicted row also has the ends of any conformal interval.
+    """
+
+    rival = "tuned noise"
+    temperature_power = 1
     axis_labels = "interval's level", "share of targets inside", "mean absolute error"
+
+    def rows(self, link: Link, outputs: Tensor, layout: OutputLayout) -> Tensor:
+        fields = link.without_variance(to_float64(outputs), layout)
+        return _as_rows([fields["target_mean"], fields["total_variance"]], layout)
+
+    def targets(self, observed: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        values = observed.to(CPU).flatten(1)
+        return values.unsqueeze(2), torch.ones_like(values, dtype=torch.bool)
+
+    def scaled(self, rows: Tensor, scale: Tensor | float) -> Tensor:
+        return torch.cat([rows[:, :1], rows[:, 1:] * scale**2], dim=1)
+
+    def best_scale(self, rows: Tensor, targets: Tensor) -> float:
+        squares = (targets[:, 0] - rows[:, 0]).square() / rows[:, 1]
+        return max(float(squares.mean().sqrt()), 1e-30)
 
     def predicted(self, fields: Fields, layout: OutputLayout) -> Tensor:
         mean = fields["target_mean"].to(CPU).double()
         variance = fields["total_variance"].to(CPU).double()
         ends = self.guarantees.interval(mean, variance, LEVEL) if self.guarantees else ()
-        return as_rows([mean, variance, *ends], layout)
+        return _as_rows([mean, variance, *ends], layout)
 
     def score(self, rows: Tensor, targets: Tensor) -> Columns:
         error = (targets[:, 0] - rows[:, 0]).abs()
@@ -225,14 +258,43 @@ class RealScorer(Scorer):
         return statistics.coverage_curve(scores["holding_level"])
 
 
-def choose_scorer(predictor: Predictor, group: Linearisation) -> Scorer | None:
-    """Choose the scorer for outputs like the group's. A user's own likelihood has none."""
-    guarantees = predictor.calibration.guarantees if predictor.calibration else None
-    if guarantees and not guarantees.reaches(LEVEL):
-        guarantees = None
-    if not predictor.sweeps_ridges:
-        return VocabularyScorer(RankedTemperatureScaling(group.layout.width), guarantees)
-    rival = choose_rival(group.likelihood.link, group.layout)
-    if isinstance(rival, TunedNoise):
-        return RealScorer(rival, guarantees)
-    return None if rival is None else ClassScorer(rival, guarantees)
+def scorer_for(
+    link: Link, layout: OutputLayout, guarantees: Guarantees | None = None
+) -> Scorer | None:
+    """Choose by what the link says of such outputs. A user's own likelihood has no scorer."""
+    outputs = torch.zeros(1, layout.positions, layout.width, dtype=torch.float64, device=CPU)
+    fields = link.without_variance(outputs, layout)
+    if "logits" in fields:
+        return ClassScorer(guarantees=guarantees)
+    return RealScorer(guarantees=guarantees) if "total_variance" in fields else None
+
+
+def row_sample(most_bytes: int) -> TableSample:
+    """Start a bounded sample, whose columns "rows" and "targets" may differ in their classes."""
+    return TableSample(_MOST_ROWS, most_bytes, fills={"rows": _ABSENT_LOGIT, "targets": 0.0})
+
+
+def scale_without_slope(
+    slope: Callable[[float, slice], Tensor], rows: Tensor, floor: float = 0.0
+) -> float:
+    """Find the scale at which the NLL is flat, but at least `floor`; or else an end of the range.
+
+    `slope` gives the terms of the NLL's slope at a scale, for a block of the `rows`.
+    """
+    from scipy.optimize import brentq  # slow to import
+
+    def total(log_scale: float) -> float:
+        blocks = slices(len(rows), rows.shape[1], CPU)
+        return sum(float(slope(math.exp(log_scale), block).sum()) for block in blocks)
+
+    low, high = _LOG_SCALES
+    if total(low) >= 0:
+        return math.exp(low)
+    if total(high) <= 0:
+        return math.exp(high)
+    return max(math.exp(brentq(total, low, high, xtol=1e-8)), floor)
+
+
+def _as_rows(values: list[Tensor], layout: OutputLayout) -> Tensor:
+    """Put m tensors that are shaped like real targets side by side: (examples, rows, m)."""
+    return torch.stack([layout.fold(v.to(CPU)).flatten(1).double() for v in values], dim=2)

@@ -64,11 +64,6 @@ def at_targets(values: Tensor, targets: Tensor) -> Tensor:
     return values.gather(1, targets.unsqueeze(1)).squeeze(1)
 
 
-def class_nll(log_probs: Tensor, targets: Tensor) -> Tensor:
-    """Give the negative log-likelihood (n,) of labels (n,), or of shares (n, classes)."""
-    return -at_targets(log_probs, targets)
-
-
 def gaussian_nll(errors: Tensor, variances: Tensor) -> Tensor:
     """Give the negative log-density of each error under a centred Gaussian."""
     return (errors.square() / variances + (2 * math.pi * variances).log()) / 2
@@ -107,7 +102,7 @@ def reliability_curve(
     return Curve(claimed[shown], accuracy[shown], counts[shown] / len(which))
 
 
-def interval_error(holding_levels: Tensor, examples: Tensor | None = None) -> Statistic:
+def interval_error(holding_levels: Tensor, examples: Tensor) -> Statistic:
     """Average the gap between an interval's level and its coverage over several levels.
 
     `holding_levels` (n,) are the lowest levels whose central intervals hold the targets.

@@ -1,6 +1,6 @@
 """Evaluation's steps in order: read, fit the rival, score each method, compare them.
 
-The methods are "laplace", "temperature" (the rival of prediction/rival.py) and "plain".
+The methods are "laplace", "temperature" (the rival of scorers.py) and "plain".
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,18 +11,20 @@ import torch
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
-from ..posterior.linearisation import linearise
+from ..posterior.linearisation import Linearisation, linearise
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.choice import choose_predictor
+from ..prediction.predictor import Predictor
 from ..support.devices import CPU
 from ..support.pieces import slices
 from ..support.randomness import generator
 from . import statistics
 from .figure import Curves
+from .ranked import VocabularyScorer
 from .reading import FOR_SCORING, Reader
 from .report import ByMethod, Report, scores_and_differences
-from .scorers import LEVEL, Columns, Scorer, choose_scorer
+from .scorers import LEVEL, Columns, Scorer, scorer_for
 
 _FOLDS = 5
 _METHODS = ("laplace", "temperature", "plain")
@@ -53,7 +55,7 @@ def evaluate(
 
     scores = {method: _columns_of(method, sample) for method in _METHODS}
     if scorer and scale is None:
-        scale = scorer.rival.best_scale(sample["rows"], sample["targets"])
+        scale = scorer.best_scale(sample["rows"], sample["targets"])
         scores["temperature"] = _cross_fitted_scores(scorer, sample, scale)
     scores = {method: columns for method, columns in scores.items() if columns}
     table = _summarise(scorer, scores, sample)
@@ -70,8 +72,8 @@ def evaluate(
     names = {"laplace": "Laplace", "plain": "plain network"}
     curves = Curves(novelty)
     if scorer and scale:
-        temperature = scale**scorer.rival.temperature_power
-        names["temperature"] = scorer.rival.name
+        temperature = scale**scorer.temperature_power
+        names["temperature"] = scorer.rival
         reliability = {method: scorer.reliability(columns) for method, columns in scores.items()}
         risk = {name: statistics.risk_curve(c["doubt"], c["loss"]) for name, c in scores.items()}
         curves = Curves(novelty, reliability, risk, scorer.axis_labels)
@@ -79,6 +81,16 @@ def evaluate(
     notes = list(_notes(reader, len(sample["example"]), temperature, table))
     estimates, differences = scores_and_differences(table)
     return Report(estimates, differences, temperature, reader.examples, notes, names, curves)
+
+
+def choose_scorer(predictor: Predictor, group: Linearisation) -> Scorer | None:
+    """Choose the scorer for outputs like the group's. A user's own likelihood has none."""
+    guarantees = predictor.calibration.guarantees if predictor.calibration else None
+    if guarantees and not guarantees.reaches(LEVEL):
+        guarantees = None
+    if not predictor.sweeps_ridges:
+        return VocabularyScorer(classes=group.layout.width, guarantees=guarantees)
+    return scorer_for(group.likelihood.link, group.layout, guarantees)
 
 
 def _columns_of(method: str, sample: Columns) -> Columns:
@@ -92,15 +104,13 @@ def _cross_fitted_scores(scorer: Scorer, sample: Columns, overall_scale: float) 
     targets = sample["targets"]
     examples, index = sample["example"].unique(return_inverse=True)
     folds = torch.from_numpy(generator(0).permutation(len(examples)) % _FOLDS)[index]
-    by_fold = [
-        scorer.rival.best_scale(rows[folds != k], targets[folds != k]) for k in folds.unique()
-    ]
+    by_fold = [scorer.best_scale(rows[folds != k], targets[folds != k]) for k in folds.unique()]
     scales = rows.new_tensor(by_fold)[folds].unsqueeze(1)
     pieces = []
     for block in slices(len(rows), rows.shape[1], CPU):
-        scores = scorer.score(scorer.rival.scaled(rows[block], scales[block]), targets[block])
+        scores = scorer.score(scorer.scaled(rows[block], scales[block]), targets[block])
         # The order of the doubts stays that of one scale, which the folds would only blur.
-        overall = scorer.score(scorer.rival.scaled(rows[block], overall_scale), targets[block])
+        overall = scorer.score(scorer.scaled(rows[block], overall_scale), targets[block])
         pieces.append(scores | {"doubt": overall["doubt"]})
     return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
@@ -109,15 +119,13 @@ def _summarise(scorer: Scorer | None, scores: dict[str, Columns], sample: Column
     examples = sample["example"]
     table = {}
     for method, columns in scores.items():
-        means = {
-            name: statistics.mean(columns[name], examples) for name in _MEANS if name in columns
-        }
+        names = [name for name in _MEANS if name in columns]
+        means = {name: statistics.mean(columns[name], examples) for name in names}
         table[method] = means | (scorer.summarise(columns, examples) if scorer else {})
     for name, values in _columns_of("conformal", sample).items():
         promised = ~values.isnan()
-        table["laplace"][f"conformal_{name}"] = statistics.mean(
-            values[promised], examples[promised]
-        )
+        mean = statistics.mean(values[promised], examples[promised])
+        table["laplace"][f"conformal_{name}"] = mean
     return table
 
 
@@ -127,7 +135,7 @@ def _alarms(reader: Reader, scale: float | None) -> Columns:
     if reader.scorer and scale and "rows" in sample:
         rows = sample["rows"]
         blocks = slices(len(rows), rows.shape[1], CPU)
-        scaled = (reader.scorer.rival.scaled(rows[block], scale) for block in blocks)
+        scaled = (reader.scorer.scaled(rows[block], scale) for block in blocks)
         sample["temperature.alarm"] = torch.cat([reader.scorer.entropy(part) for part in scaled])
     alarms = {}
     for method in _METHODS:
@@ -142,7 +150,7 @@ def _notes(reader: Reader, kept: int, temperature: float | None, table: ByMethod
     if reader.scorer is None:
         yield "Your own likelihood has no temperature, and its NLL is that of whole examples."
     else:
-        rival = f"{reader.scorer.rival.name.capitalize()} (a factor of {temperature:.3g}) was"
+        rival = f"{reader.scorer.rival.capitalize()} (a factor of {temperature:.3g}) was"
         if reader.predictor.calibration is None:
             yield f"{rival} cross-fitted on this data, as the posterior is not calibrated."
         else:

@@ -15,7 +15,6 @@ from subnetlap.fitting import defaults
 from subnetlap.jacobians.differentiator import Session
 from subnetlap.jacobians.jvp import Route
 from subnetlap.prediction.drawn import passes
-from subnetlap.prediction.rival import TemperatureScaling
 from tests.helpers.oracle import assert_matches
 from tests.helpers.peak import peak_of
 from tests.helpers.problems.language import causal, text
@@ -183,7 +182,7 @@ def test_the_report_is_that_of_the_exact_road(monkeypatch):
     found = laplace.evaluate(test, unfamiliar=X)
     monkeypatch.setattr(
         "subnetlap.evaluation.steps.choose_scorer",
-        lambda *args: ClassScorer(TemperatureScaling(), None),
+        lambda *args: ClassScorer(),
     )
     wanted = laplace.evaluate(test, unfamiliar=X)
     assert found.temperature == pytest.approx(wanted.temperature, 2e-3)
