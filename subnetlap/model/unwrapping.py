@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..support.torch_internals import COMPILED_CHILD
+from ..support.torch_internals import COMPILED_CHILD, own_children
 
 DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -10,5 +10,5 @@ DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 def innermost(model: nn.Module) -> nn.Module:
     """The model without torch.compile's wrapper and the data-parallel ones."""
     name = "module" if isinstance(model, DATA_PARALLEL) else COMPILED_CHILD
-    inner = dict(model.named_children()).get(name)  # `getattr` may be forwarded to a wrapped module
-    return model if inner is None else innermost(inner)
+    children = own_children(model)  # `getattr` may be forwarded to a wrapped module
+    return innermost(children[name]) if name in children else model
