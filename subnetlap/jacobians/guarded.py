@@ -1,12 +1,11 @@
 """Running a group chunk by chunk, through the engines that its plan names and under the guards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..data.batches import Batch
-from ..subnet import TensorPart
 from ..support.devices import is_out_of_memory
 from ..support.torch_internals import is_failed_view
 from .chunk import Chunk, DirectionChooser
@@ -20,7 +19,7 @@ from .planning.failures import EngineFailed, Failure, ModelBranches, OutOfMemory
 from .planning.planner import GroupPlan, Planner
 from .planning.single_example import SingleExamplePass
 from .planning.sizes import RowRequest
-from .rows import Block, Dense, Rows
+from .rows import Block, Rows
 
 
 def guarded_chunks(
@@ -71,6 +70,7 @@ class GuardedPass:
 
     def _rows(self, directions: Directions) -> Rows:
         plan = self.plan
+        sandbox = self.planner.sandbox
         batch = self.recording.batch
         blocks = self.recording.blocks(
             directions, plan.sizes.backward_width, count_positions=plan.request.counts_positions
@@ -82,27 +82,18 @@ class GuardedPass:
             parts = plan.parts_by_engine[engine]
             faults: Faults = {}
             with failures_as_faults(parts, faults):
-                traced |= self._traced_blocks(engine, parts, directions)
+                if engine == "functional":
+                    traced |= functional_rows(sandbox, batch, parts, directions, self.outputs)
+                else:
+                    width = plan.sizes.forward_width
+                    traced |= forward_rows(sandbox, batch, parts, directions, width)
             if faults:  # the loop stands in, so these rows are right all the same
                 self.planner.allow_for(EngineFailed(engine, faults))
                 looped += parts
         if looped:
-            differentiable = self.planner.differentiable
-            blocks |= loop_rows(self.planner.sandbox, batch, looped, directions, differentiable)
+            blocks |= loop_rows(sandbox, batch, looped, directions, self.planner.differentiable)
         self.planner.findings.reached.update(blocks)
         return self.planner.rows_of(blocks | traced, len(batch), len(directions))
-
-    def _traced_blocks(
-        self, engine: str, parts: Sequence[TensorPart], directions: Directions
-    ) -> dict[int, Block]:
-        sandbox = self.planner.sandbox
-        batch = self.recording.batch
-        if engine == "functional":
-            values = functional_rows(sandbox, batch, parts, directions, self.outputs)
-        else:
-            width = self.plan.sizes.forward_width
-            values = [forward_rows(sandbox, batch, part, directions, width) for part in parts]
-        return {part.position: Dense(rows) for part, rows in zip(parts, values, strict=True)}
 
 
 def run_guarded(

@@ -7,6 +7,7 @@ mean what they mean there. Outputs are (batch, ..., C), and positions are indepe
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -292,7 +293,8 @@ def _chunks(
         return Directions(vectors(f, y, place).reshape(len(f), -1, count, layout.width), layout)
 
     example_bytes = 32 * layout.positions * layout.width * (count + 1)
-    request = RowRequest(layout.positions * count, 1, row_bytes, example_bytes, by_layer, by_layer)
+    request = RowRequest(layout.positions * count, row_bytes=row_bytes, example_bytes=example_bytes)
+    request = replace(request, keeps_outer_products=by_layer, sums_directions=by_layer)
     return session.chunks(batch, request, choose_directions)
 
 

@@ -80,7 +80,7 @@ class KronSums:
         of_inputs = self.factors[part.position][not form.inputs_first]
         for examples in products.slices():
             for operands in products.operands(examples, form, with_bias=False):
-                of_cotangents.add(vectors_of(operands.left, True))
+                of_cotangents.add(vectors_of(operands.left, counted=True))
                 if count_inputs:
                     counted = observed[examples]
                     positions = operands.left.shape[3]

@@ -15,6 +15,7 @@ from ...model.isolation import quietly
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ..directions import Directions
+from ..rows import Dense
 from .functional import run_with, selected_values, traceable
 
 # From a torch function and its arguments, to the function that is to run in its place.
@@ -22,15 +23,18 @@ Substitute = Callable[[TorchFunction, Args, Kwargs], TorchFunction]
 
 
 def forward_rows(
-    sandbox: Sandbox, batch: Batch, part: TensorPart, directions: Directions, width: int
-) -> Tensor:
-    """One part's rows (batch, K, count), from `width` weights at a time."""
-    entries = torch.arange(part.count, device=sandbox.constants[part.position].device)
-    rows = []
-    for block in entries.split(width):
-        one_hot = block[:, None] == entries
-        rows.append(directions.project(forward_mode(sandbox, batch, [part], [one_hot])[1]))
-    return torch.cat(rows, dim=2)
+    sandbox: Sandbox, batch: Batch, parts: Sequence[TensorPart], directions: Directions, width: int
+) -> dict[int, Dense]:
+    """The parts' blocks, by position, from `width` weights at a time."""
+    blocks = {}
+    for part in parts:
+        entries = torch.arange(part.count, device=sandbox.constants[part.position].device)
+        rows = []
+        for together in entries.split(width):
+            one_hot = together[:, None] == entries
+            rows.append(directions.project(forward_mode(sandbox, batch, [part], [one_hot])[1]))
+        blocks[part.position] = Dense(torch.cat(rows, dim=2))
+    return blocks
 
 
 def forward_mode(

@@ -14,6 +14,7 @@ from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ...support.devices import widen
 from ..directions import Directions
+from ..rows import Dense
 
 DIRECTIONS_AT_ONCE = 4  # each holds a whole gradient of every touched tensor, for every example
 
@@ -52,8 +53,8 @@ def functional_rows(
     parts: Sequence[TensorPart],
     directions: Directions,
     outputs: Tensor,
-) -> list[Tensor]:
-    """Each part's rows (batch, K, count), for a batch that gave these `outputs`."""
+) -> dict[int, Dense]:
+    """The parts' blocks, by position, for a batch that gave these `outputs`."""
     if batch.lists and len(batch) > 1:
         raise RuntimeError("vmap cannot give each example its own item of a list")
     values = selected_values(sandbox, parts)
@@ -75,4 +76,4 @@ def functional_rows(
         rows = each_example(batch.tensors, directions.cotangents(outputs))
     if [block.shape for block in rows] != [(len(batch), len(directions), p.count) for p in parts]:
         raise RuntimeError("vmap returned rows of another shape")
-    return [widen(block) for block in rows]
+    return {part.position: Dense(widen(block)) for part, block in zip(parts, rows, strict=True)}

@@ -18,7 +18,7 @@ from ...subnet import TensorPart
 from ...support.devices import widen
 from ..directions import Directions
 from ..guards.coverage import CoverageGuard
-from ..guards.graph import read_graph
+from ..guards.graph import may_batch_behind, read_graph
 from ..rows import Block
 from . import padding
 from .provenance import Provenance
@@ -137,7 +137,8 @@ class Recording:
         """Run the backward passes, with `visit` called at every tap."""
         slots = [use.slot for use in uses]
         axes = {i: use.reducer.layer.unit_axis for i, use in enumerate(uses) if use.reducer.layer}
-        if not (self.graph.may_batch and all(use.may_batch for use in self.derived_uses)):
+        derived_may_batch = all(use.may_batch for use in self.derived_uses)
+        if width > 1 and not (derived_may_batch and may_batch_behind(self.outputs)):
             width = 1
         self._visitor.visit = visit
         try:

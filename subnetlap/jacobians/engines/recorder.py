@@ -184,8 +184,7 @@ class Recorder:
     ) -> Reducer:
         # A rule's closure lives in the graph, so it must not hold the activations.
         stand_in = output.new_empty(()).expand(output.shape)
-        channels_last = output.stride()[1:2] == (1,)
-        call = LayerCall(dict(arguments), stand_in, part, self._examples, by_layer, channels_last)
+        call = LayerCall(dict(arguments), stand_in, part, self._examples, by_layer)
         with torch.set_grad_enabled(self.differentiable):
             reducer = rule(call)
         call.arguments.clear()

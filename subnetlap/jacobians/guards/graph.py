@@ -27,7 +27,6 @@ class Graph:
     signature: int  # equal for graphs of the same operations
     may_move_examples: bool  # by their values, so that one batch says little about the next
     last_operation: str  # the name of the last node that computes anything
-    may_batch: bool  # whether several cotangents may go through it at once
 
 
 def leaves_behind(tensor: Tensor) -> list[int]:
@@ -69,5 +68,4 @@ def read_graph(outputs: Tensor) -> Graph:
             moves = function is not None or name.startswith(internals.INDEXING_NODES)
             moves |= name.startswith(internals.CUTTING_NODES) and internals.may_cut_first_axis(node)
     last = next((name for name in names if not name.startswith(_PASSING_NODES)), "")
-    may_batch = not any(name.startswith(internals.MISBATCHED_NODES) for name in names)
-    return Graph(frozenset(leaves), hash(tuple(names)), moves, last, may_batch)
+    return Graph(frozenset(leaves), hash(tuple(names)), moves, last)

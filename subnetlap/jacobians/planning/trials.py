@@ -142,11 +142,12 @@ def _try_functional(reference: AutogradReference, parts: Sequence[TensorPart]) -
     vectors = reference.direction.vectors
     opposite = Directions(torch.cat([vectors, -vectors], dim=2), reference.direction.layout)
     blocks = functional_rows(reference.sandbox, reference.pair, parts, opposite, reference.outputs)
-    return {
-        part.position: MISMATCH
-        for part, rows in zip(parts, blocks, strict=True)
-        if not all(reference.agrees(part, Dense(row)) for row in (rows[:, :1], -rows[:, 1:]))
-    }
+    wrong = []
+    for part in parts:
+        along, against = blocks[part.position].values.chunk(2, dim=1)
+        if not all(reference.agrees(part, Dense(rows)) for rows in (along, -against)):
+            wrong.append(part)
+    return faults_for(wrong, MISMATCH)
 
 
 def _try_forward(reference: AutogradReference, parts: Sequence[TensorPart]) -> Faults:

@@ -21,7 +21,7 @@ from ..planning.assignment import REASONS, PartsByEngine, wrong_engine
 from ..planning.planner import Planner
 from ..planning.sizes import RowRequest
 from ..planning.trials import LazyReference
-from ..rows import Block, Dense, Rows
+from ..rows import Dense, Rows
 from .cotangents import FieldCotangents
 from .fields import receptive_fields
 from .recording import WholeRecording
@@ -190,14 +190,13 @@ class _ChunkMaker:
         cotangents = FieldCotangents(self.recording, self.recording.rows[place], fields, directions)
         batch = self.recording.batch[place]
         limit = budget.WHOLE_BATCH_RECORDING.of(self.engine.memory_limit)
-        traced = {}
-        for part in self.recording.forward:
-            width = planner.tangents_at_once(batch, self.recording.forward, limit)
-            traced[part.position] = forward_rows(planner.sandbox, batch, part, directions, width)
+        parts = self.recording.forward
+        width = planner.tangents_at_once(batch, parts, limit) if parts else 1
+        traced = forward_rows(planner.sandbox, batch, parts, directions, width)
 
         def rows_of(within: slice) -> Rows:
-            blocks: dict[int, Block] = {at: Dense(rows[within]) for at, rows in traced.items()}
-            blocks |= cotangents.blocks(within, self.request.counts_positions)
+            blocks = cotangents.blocks(within, self.request.counts_positions)
+            blocks |= {at: Dense(block.values[within]) for at, block in traced.items()}
             planner.findings.reached.update(blocks)
             return planner.rows_of(blocks, within.stop - within.start, len(directions))
 
