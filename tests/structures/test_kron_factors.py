@@ -201,15 +201,16 @@ def test_each_use_of_a_shared_weight_adds_positions(device):
 
 
 def test_the_cpu_shortcuts_change_no_factor():
-    layers = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.Tanh(), nn.Conv2d(32, 32, 3, 2), nn.Tanh()
-    model = seeded(
-        nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 3)), 0.1
-    )
+    shrinking = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.Tanh(), nn.AdaptiveAvgPool2d(3)
+    tiny = nn.Conv2d(32, 32, 3, 2, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(1)
+    model = seeded(nn.Sequential(*shrinking, *tiny, nn.Flatten(), nn.Linear(32, 3)), 0.1)
     x, y = normal(80, 3, 24, 24), torch.arange(80) % 3
     wanted = fit(model, [(x, y)]).predict(x[:4]).covariance
     with Operations() as operations:
         laplace = fit(model.float(), [(x.float(), y)])
-    assert operations.named("addcmul")  # BatchNorm's shortcut, which comes with channels-last maps
+    images = [each.inputs[0] for each in operations.named("convolution")]
+    channels = {batch.shape[1] for batch in images if len(batch) > 4}  # the guards take fewer
+    assert channels == {3}, "the convolution on the tiny map runs as a matrix"
     assert_matches(laplace.predict(x.float()).covariance[:4], wanted, 1e-4)
 
 
