@@ -74,7 +74,7 @@ def per_example(
         for chunk in group.gradient_chunks(1 / noisy.noise.factor**2):
             group.likelihood.check_outputs(chunk.f, session.last_operation)
             with torch.no_grad():
-                chunk.first_rows.write(result[chunk.place])
+                chunk.first.write(result[chunk.place])
     differentiator.warn_of_unused_tensors()
     return result.squeeze(1)
 

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from .calibration import check_tolerance
 from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
-from .fitted.base import Fitted, Sampling, number_or_tensor
+from .fitted.base import Fitted, number_or_tensor
 from .fitted.description import describe
 from .jacobians.planning.plan import Plan
 from .posterior.state import FitState
 from .prediction.predictor import LINKS, SAMPLED_LINKS, Wanted
 from .prediction.result import Prediction
+from .prediction.sampled import Sampling
 from .serving import to_module
 from .storage import checkpoint
 from .subnet import Subnet
@@ -121,13 +122,14 @@ class Laplace:
         torch.Size([5, 3, 3])
         """
         check_choice("link", link, LINKS)
+        samples = _check_samples(samples)
         if top_k is not None:
             top_k = check_count("top_k", top_k)
         if sum([top_k is not None, bool(joint), link in SAMPLED_LINKS]) > 1:
             raise SubnetlapError(f"Use only one of top_k, joint and the links {SAMPLED_LINKS}.")
         wanted = Wanted(
             link=link,
-            samples=_check_samples(samples),
+            samples=samples,
             seed=resolve_seed(seed),
             top_k=top_k,
             covariance=covariance,
@@ -351,6 +353,5 @@ def _check_samples(samples: int | None) -> int | None:
 
 
 def _sampling(n: int, linearised: bool, seed: Seed) -> Sampling:
-    return Sampling(
-        count=check_count("n", n), linearised=linearised, weights_seed=resolve_seed(seed)
-    )
+    seed = resolve_seed(seed)
+    return Sampling(count=check_count("n", n), linearised=linearised, weights_seed=seed)

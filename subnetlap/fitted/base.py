@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import tuning
 from ..data.batches import Batch
 from ..data.graphs import Split
+from ..data.replay import ReplayedStream
 from ..data.streams import Stream
 from ..errors import StalePosteriorError, SubnetlapError, warn
 from ..fitting.updating import update
@@ -21,6 +22,7 @@ from ..posterior.state import FitState
 from ..prediction.offsets import Offsets
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
+from ..prediction.sampled import Sampling
 from ..prediction.views import AnyCalibration
 from ..storage.relocation import relocated
 from ..subnet import parts_of
@@ -33,16 +35,8 @@ from ..types import Data, Inputs, Numbers
 
 # A result for one output, or with several heads, a tuple or dict of those.
 PerHead = Any
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """How `sample_outputs` and `sample_targets` draw."""
-
-    count: int
-    linearised: bool
-    weights_seed: int
-    targets_seed: int | None = None  # None leaves the outputs as they are
+# A view reads what the whole posterior has read from the user.
+Source = Inputs | Data | ReplayedStream
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,9 +110,8 @@ class Fitted(ABC):
 
         with own_modes():
             stream = ranks.together(open_stream)
-            return self.with_state(
-                update(self.state, self.differentiator, stream, ranks, move_mean)
-            )
+            state = update(self.state, self.differentiator, stream, ranks, move_mean)
+        return self.with_state(state)
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same posterior on the device that its model has moved to."""
@@ -185,12 +178,16 @@ class Fitted(ABC):
         call = self.state.likelihood.labels.configure(call)
         return call.stream(data, self.differentiator.memory_limit, self.progress, stop_after)
 
-    def labelled(self, data: Inputs | Data, caption: str, split: Split) -> Iterator[Batch]:
+    def labelled(self, data: Source, caption: str, split: Split) -> Iterator[Batch]:
         """The data's groups with their targets, under a progress bar with this caption."""
+        if isinstance(data, ReplayedStream):
+            return data.groups(caption)
         return self.stream(data).labelled(caption, split=split)
 
-    def inputs(self, x: Inputs | Data, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
+    def inputs(self, x: Source, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
         """The data's groups without targets, under a progress bar with this caption."""
+        if isinstance(x, ReplayedStream):
+            return x.groups(caption)
         return self.stream(x).inputs(caption, keep_graph=keep_graph)
 
 

@@ -1,7 +1,7 @@
 """A posterior over a model with several heads. Its results have the likelihood's form."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -22,17 +22,19 @@ from ..model.heads import HeadForm
 from ..posterior.state import FitState
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
+from ..prediction.sampled import Sampling
 from ..support.modes import own_modes
 from ..types import Data, Inputs, Numbers
-from .base import PerHead, Sampling, number_or_tensor
+from .base import PerHead, number_or_tensor
 from .joined import Joined
 from .single import SingleOutput
 
 T = TypeVar("T")
+_Views = Sequence[SingleOutput]
 
 
 class Heads(Joined):
-    """Has a view for each head."""
+    """Has a view for each head. Asking for the views checks the model, so it precedes any data."""
 
     @property
     def likelihood(self) -> HeadsLikelihood:
@@ -45,10 +47,10 @@ class Heads(Joined):
         """The tuple or dict that the user's likelihoods came in."""
         return self.likelihood.form
 
-    def each_head(self, work: Callable[[int, SingleOutput], T]) -> list[T]:
+    def _each_head(self, views: _Views, work: Callable[[int, SingleOutput], T]) -> list[T]:
         """Do `work` with each head's number and view. An error names its head."""
         results = []
-        for index, view in enumerate(self.views()):
+        for index, view in enumerate(views):
             with naming_head(self.form, index):
                 results.append(work(index, view))
         return results
@@ -61,8 +63,9 @@ class Heads(Joined):
             for_head = replace(wanted, top_k=None) if ignores_top_k else wanted
             return view.predict(self._for_view(index, replay), for_head, differentiable)
 
+        views = self.views()
         with own_modes(), self._replaying(self.inputs(x, "Predict", differentiable)) as (replay, _):
-            return self.form.build(self.each_head(predict))
+            return self.form.build(self._each_head(views, predict))
 
     def sample_functions(self, x: Inputs | Data, how: Sampling) -> PerHead:
         def sample(index: int, view: SingleOutput) -> Tensor:
@@ -71,8 +74,9 @@ class Heads(Joined):
                 for_head = replace(how, targets_seed=how.targets_seed + (index << 64))
             return view.sample_functions(self._for_view(index, replay), for_head)
 
+        views = self.views()
         with own_modes(), self._replaying(self.inputs(x, "Sample")) as (replay, _):
-            return self.form.build(self.each_head(sample))
+            return self.form.build(self._each_head(views, sample))
 
     def calibrate(self, data: Data, shifted: Data | None, tolerance: float | None) -> Self:
         """Each head finds the widest prior that it can afford, and all take the narrowest."""
@@ -86,31 +90,35 @@ class Heads(Joined):
                 return widest[index]
             return calibrate(index, view, level)
 
+        views = self.views()
         with own_modes(), self._replaying_validation(data, shifted) as (replay, shifted_replay):
-            read = partial(self._replayed_pass, replay)
+            read = partial(self._replayed_pass, views, replay)
             state = tuning.with_likeliest_head_noise(self.state, read, plain=True)
             start = replace(self, state=state, calibration=None)
-            widest = start.each_head(calibrate)
+            views = start.views()
+            widest = self._each_head(views, calibrate)
             level = max(view.state.covariance.level for view in widest)
-            return start._with_calibrations(start.each_head(at_narrowest))
+            return start._with_calibrations(self._each_head(views, at_narrowest))
 
     def evaluate(self, data: Data, unfamiliar: Inputs | Data | None) -> PerHead:
         def evaluate(index: int, view: SingleOutput) -> Report:
             for_head = None if strange_replay is None else self._for_view(index, strange_replay)
             return view.evaluate(self._for_view(index, replay), for_head)
 
+        views = self.views()
         groups = self.labelled(data, "Evaluate", Split.TEST)
         strange = None if unfamiliar is None else self.inputs(unfamiliar, "Evaluate")
         with own_modes(), self._replaying(groups, strange) as (replay, strange_replay):
-            reports = self.form.build(self.each_head(evaluate))
+            reports = self.form.build(self._each_head(views, evaluate))
         return _ReportsByName(reports) if isinstance(reports, dict) else _Reports(reports)
 
     def tune(self, data: Data | None, options: tuning.Options) -> Self:
         if data is None or not options.tunes_heads(self.state):
             return super().tune(data, options)
+        views = self.views()
         groups = self.labelled(data, "Tune", Split.VALIDATION)
         with own_modes(), self._replaying(groups) as (replay, _):
-            read = partial(self._replayed_pass, replay)
+            read = partial(self._replayed_pass, views, replay)
             return self.with_state(tuning.by_validation(self.state, read, options))
 
     def noise_std(self) -> PerHead:
@@ -126,16 +134,15 @@ class Heads(Joined):
 
     @contextmanager
     def _replayed_pass(
-        self, replay: Replay, head: int | None
+        self, views: _Views, replay: Replay, head: int | None
     ) -> Iterator[tuple[Session, Iterable[Batch]]]:
         """One pass for tuning, of the whole model or of one head's view."""
         if head is None:
             with self.session() as session:
                 yield session, replay
         else:
-            view = self.views()[head]
-            with view.session() as session:
-                yield session, view.labelled(self._for_view(head, replay), "Tune", Split.VALIDATION)
+            with views[head].session() as session:
+                yield session, self._for_view(head, replay).groups("Tune")
 
 
 class _ReportsByName(dict[str, Report]):

@@ -13,11 +13,12 @@ from ..evaluation import Report
 from ..model.pairs import paired, singles
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
+from ..prediction.sampled import Sampling
 from ..support.modes import own_modes
 from ..types import Data, Inputs
-from .base import Sampling
+from .base import Source
 from .joined import Joined
-from .single import SingleOutput, Source
+from .single import SingleOutput
 
 _PAIRS = 0  # the views' numbers
 _SINGLES = 1
@@ -28,10 +29,7 @@ class Preference(Joined):
 
     def rewards(self) -> SingleOutput:
         """The view of single inputs, which refuses anything that looks like a pair."""
-        view = self.views()[_SINGLES]
-        return _Rewards(
-            view.state, view.differentiator, view.progress, view.calibration, checks_model=False
-        )
+        return _Rewards(**vars(self.views()[_SINGLES]))
 
     def predict(self, x: Inputs | Data, wanted: Wanted, differentiable: bool = False) -> Prediction:
         return self.rewards().predict(x, wanted, differentiable)

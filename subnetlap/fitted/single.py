@@ -1,29 +1,21 @@
 """A posterior whose model has one output. Heads and preferences are made of several of these."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
 from ..calibration import calibrate
-from ..data.batches import Batch
 from ..data.graphs import Split
-from ..data.replay import ReplayedStream
 from ..evaluation import Report, evaluate
 from ..prediction.calibration import Calibration
 from ..prediction.generated import Generated, predict_generated
-from ..prediction.offsets import Offsets
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
-from ..prediction.sampled import Sampler, sample_functions
+from ..prediction.sampled import Sampling, sample_functions
 from ..prediction.steps import predict
-from ..support.randomness import generator
-from ..types import Data, Inputs
-from .base import Fitted, Sampling
-
-# A view reads what the whole posterior has read from the user.
-Source = Inputs | Data | ReplayedStream
+from ..types import Inputs
+from .base import Fitted, Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,20 +38,8 @@ class SingleOutput(Fitted):
             return predict_generated(session, self.state, self.calibration, groups, text, wanted)
 
     def sample_functions(self, x: Source, how: Sampling) -> Tensor:
-        rng = None
-        if how.targets_seed is not None:
-            rng = generator(int(generator(how.targets_seed).integers(2**62)))
         with self.session() as session:
-            groups = self.inputs(x, "Sample")
-            offsets = Offsets(
-                self.state.covariance,
-                how.count,
-                how.weights_seed,
-                session.dtype,
-                session.memory_limit,
-            )
-            sampler = Sampler(session, offsets, how.linearised)
-            return sample_functions(sampler, self.state, groups, rng)
+            return sample_functions(session, self.state, self.inputs(x, "Sample"), how)
 
     def calibrate(
         self,
@@ -89,13 +69,3 @@ class SingleOutput(Fitted):
             groups = self.labelled(data, "Evaluate", Split.TEST)
             strange = None if unfamiliar is None else self.inputs(unfamiliar, "Evaluate")
             return evaluate(session, self.state, self.calibration, groups, unfamiliar=strange)
-
-    def labelled(self, data: Source, caption: str, split: Split) -> Iterator[Batch]:
-        if isinstance(data, ReplayedStream):
-            return data.groups(caption)
-        return super().labelled(data, caption, split)
-
-    def inputs(self, x: Source, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
-        if isinstance(x, ReplayedStream):
-            return x.groups(caption)
-        return super().inputs(x, caption, keep_graph)

@@ -130,13 +130,14 @@ class FoldedLikelihood(ABC):
 
     def options(self) -> dict[str, Any]:
         """What `from_options` needs to make this likelihood again, as JSON."""
-        return {name: getattr(self, name) for name in self._option_names()}
+        return {name: getattr(self, name) for name in self.option_names()}
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> Self:
         """The likelihood that gave these `options`. A KeyError says that one is missing."""
-        return cls(**{name: options[name] for name in cls._option_names()})
+        return cls(**{name: options[name] for name in cls.option_names()})
 
     @classmethod
-    def _option_names(cls) -> list[str]:
-        return [option.name for option in fields(cls) if option.name != "user_class"]
+    def option_names(cls) -> list[str]:
+        """The fields that a user sets, which are those that are printed."""
+        return [option.name for option in fields(cls) if option.repr]

@@ -63,9 +63,8 @@ class GaussianLikelihood(FoldedLikelihood):
         return 1 if self._noise.typical is None else 2
 
     def options(self) -> dict[str, Any]:
-        if self._noise.typical is None:
-            return {"pattern": self._noise.pattern}
-        return {"pattern": self._noise.pattern, "typical": self._noise.typical}
+        options = {"pattern": self._noise.pattern, "typical": self._noise.typical}
+        return {name: value for name, value in options.items() if value is not None}
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> Self:

@@ -36,6 +36,8 @@ class HeadsLikelihood(FoldedLikelihood):
     axes: tuple[int | None, ...]  # each head's class axis, once it is known
     joined: JoinedLayout = field(default=_NOT_SEEN, compare=False, repr=False)
 
+    format_version = 2
+
     @property
     def labels(self) -> Labels:
         return _HeadLabels(self.form, self.joined)
@@ -137,10 +139,6 @@ class HeadsLikelihood(FoldedLikelihood):
             ranks.require_same("class axes", "pass class_dim to fit", axis)
         by_head = zip(*ranks.gather(self.axes), strict=True)
         return replace(self, axes=tuple(next(filter(None, axes), None) for axes in by_head))
-
-    @property
-    def format_version(self) -> int:
-        return 2
 
 
 @dataclass(frozen=True)

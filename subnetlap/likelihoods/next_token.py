@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from ..data.batches import Batch
 from ..data.forms import were_split
 from ..data.labelling import Labelling
+from ..data.padding import has_decoder_inputs
 from ..errors import SubnetlapError, warn
 from ..model.calling import ModelCall
 from ..model.layout import OutputLayout
@@ -23,13 +24,14 @@ from .links.base import Link
 from .links.classes import SoftmaxLink
 
 _EXACT_VOCABULARY = 512
-_DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")
 _TELLING_LABELS = 8  # fewer may equal the following inputs by chance
 
 
 @dataclass(frozen=True)
 class NextTokenLikelihood(CategoricalLikelihood):
     """A softmax over the vocabulary at each position, which predicts the label after it."""
+
+    format_version = 2
 
     @property
     def labels(self) -> Labels:
@@ -38,10 +40,6 @@ class NextTokenLikelihood(CategoricalLikelihood):
     @property
     def link(self) -> Link:
         return SoftmaxLink(self.log_prob, most_exact_classes=_EXACT_VOCABULARY)
-
-    @property
-    def format_version(self) -> int:
-        return 2
 
     def layout(
         self, shape: tuple[int, ...], targets: Tensor | None, class_dim: int | None
@@ -70,7 +68,7 @@ class _NextLabels(ClassLabels):
     def fold(self, batch: Batch, layout: OutputLayout) -> Tensor:
         labels = targets_of(batch)
         _, kwargs = batch.arguments()
-        if any(kwargs.get(name) is not None for name in _DECODER_INPUTS):
+        if has_decoder_inputs(kwargs):
             raise SubnetlapError(
                 "An encoder-decoder's labels already line up with its logits, so they must not be "
                 'shifted; use the likelihood "classification".'

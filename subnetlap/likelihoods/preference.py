@@ -22,6 +22,8 @@ from .labels import Labels, aligned, refuse_bad_target, targets_of
 class PreferenceLikelihood(CategoricalLikelihood):
     """A softmax over a pair's two rewards."""
 
+    format_version = 2
+
     @property
     def labels(self) -> Labels:
         return _Preferred(self.weight, self.ignore_index)
@@ -36,10 +38,6 @@ class PreferenceLikelihood(CategoricalLikelihood):
 
     def views(self) -> list[View]:
         return [View(self, 1), View(Reward(), None)]
-
-    @property
-    def format_version(self) -> int:
-        return 2
 
 
 @dataclass(frozen=True)

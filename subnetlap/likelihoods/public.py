@@ -24,7 +24,6 @@ class BuiltIn:
     """The methods of the `Likelihood` protocol, for outputs and targets in the user's shapes."""
 
     _folded_class: ClassVar[type[FoldedLikelihood]]
-    _option_names: ClassVar[tuple[str, ...]] = ()
 
     def log_prob(
         self, outputs: Tensor, targets: Targets, *, class_dim: int | None = None
@@ -91,7 +90,6 @@ class Categorical(BuiltIn):
     """
 
     _folded_class: ClassVar[type[FoldedLikelihood]] = CategoricalLikelihood
-    _option_names = ("weight", "ignore_index")
 
     weight: Numbers | None = None
     ignore_index: int = IGNORED
@@ -132,7 +130,6 @@ class Bernoulli(BuiltIn):
     """
 
     _folded_class = BernoulliLikelihood
-    _option_names = ("pos_weight", "ignore_index")
 
     pos_weight: Numbers | None = None
     ignore_index: int = IGNORED
@@ -171,7 +168,7 @@ class Heteroscedastic(BuiltIn):
 
 def folded(built_in: BuiltIn) -> FoldedLikelihood:
     """The package's own form of a built-in likelihood, with the same options."""
-    options = {name: getattr(built_in, name) for name in built_in._option_names}
+    options = {name: getattr(built_in, name) for name in built_in._folded_class.option_names()}
     if type(built_in).__module__ != __name__:  # a user's subclass
         options["user_class"] = type(built_in).__name__
     return built_in._folded_class(**options)

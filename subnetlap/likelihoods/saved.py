@@ -37,8 +37,9 @@ def restore(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> FoldedL
     kind = LIKELIHOODS[saved["name"]]
     likelihood = kind.from_options(saved["options"])
     if given not in (None, likelihood, kind()):  # a bare name says nothing about the options
+        as_public = repr(likelihood).replace("Likelihood(", "(")  # by the name that users know
         raise CheckpointError(
-            f"The posterior's likelihood is {saved['name']!r}, as {likelihood}; pass no other."
+            f"The posterior's likelihood is {saved['name']!r}, as {as_public}; pass no other."
         )
     return likelihood
 

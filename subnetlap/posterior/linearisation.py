@@ -83,7 +83,7 @@ class Linearisation:
             return directions(Outputs(f, None if y is None else y[place], place))
 
         for chunk in self.session.chunks(self.batch, request, choose):
-            yield LinearChunk(self, chunk, y)
+            yield LinearChunk(**vars(chunk), group=self, _group_y=y)
             del chunk
 
     def gradient_chunks(self, scale: float = 1.0) -> Iterator["LinearChunk"]:
@@ -125,28 +125,20 @@ class Linearisation:
         return Directions(centred.expand_as(units.vectors), self.layout)
 
 
-@dataclass(frozen=True, eq=False)
-class LinearChunk:
-    """Examples that went through the model at once, with their rows R = VᵀJ."""
+@dataclass(eq=False, kw_only=True)
+class LinearChunk(Chunk):
+    """Examples of a `group` that went through the model at once, with their rows R = VᵀJ.
+
+    Its outputs are those at the posterior's mean.
+    """
 
     group: Linearisation
-    _chunk: Chunk
     _group_y: Tensor | None
-
-    @property
-    def place(self) -> slice:
-        """Where the examples are in their group."""
-        return self._chunk.place
 
     @property
     def batch(self) -> Batch:
         """The examples."""
         return self.group.batch[self.place]
-
-    @property
-    def outputs(self) -> Tensor:
-        """As the model gives them, at the posterior's mean."""
-        return self._chunk.outputs
 
     @cached_property
     def f(self) -> Tensor:
@@ -158,20 +150,6 @@ class LinearChunk:
         """The folded targets, where the examples have them."""
         assert self._group_y is not None
         return self._group_y[self.place]
-
-    @property
-    def directions(self) -> Directions:
-        """The directions V."""
-        return self._chunk.directions
-
-    @property
-    def first_rows(self) -> Rows:
-        """The first of `pieces`, which is all of them if there is one direction."""
-        return self._chunk.first
-
-    def pieces(self) -> Iterator[Rows]:
-        """The rows for consecutive ranges of directions; nearly always just one."""
-        return self._chunk.pieces()
 
     def blocks(self, read: Callable[[Rows], Tensor], axis: int = -3) -> Tensor:
         """Apply `read` to each piece, and join the results, whose `axis` runs over blocks of rows.

@@ -26,15 +26,12 @@ class Basis(ABC):
     """
 
     group: Linearisation
+    # An example's directions: a position for each block, and a width for each direction.
+    blocks: OutputLayout
 
-    @property
-    @abstractmethod
-    def blocks(self) -> OutputLayout:
-        """An example's directions: a position for each block, and a width for each direction."""
-
-    @abstractmethod
     def directions(self, outputs: Outputs) -> Directions:
-        """The directions for examples with these outputs."""
+        """The directions for examples with these outputs. By default, one for each output."""
+        return Directions.identity(outputs.f, self.blocks)
 
     @abstractmethod
     def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
@@ -43,11 +40,6 @@ class Basis(ABC):
     @abstractmethod
     def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
         """A prediction's fields but novelty. `linked` has the calibrated link's, if it is used."""
-
-    @property
-    def width(self) -> int:
-        """How many directions a block has."""
-        return self.blocks.width
 
     def request(self, row_bytes: int, priors: int) -> RowRequest:
         """What the rows take, with their covariances under so many priors; or else a refusal."""
@@ -65,9 +57,8 @@ class Basis(ABC):
 
 @dataclass(frozen=True, eq=False)
 class AllOutputs(Basis):
-    """A direction for each output, which gives every field."""
+    """A direction for each output, which gives every field. Blocks may exceed the link's needs."""
 
-    layout: OutputLayout  # which outputs share a covariance; it may be more than the link needs
     quadrature: Quadrature
     keeps_covariance: bool
 
@@ -80,24 +71,17 @@ class AllOutputs(Basis):
         keeps = has_covariance and room.takes(len(group.batch), reported)
         return cls(group, reported if keeps else needed, quadrature, keeps)
 
-    @property
-    def blocks(self) -> OutputLayout:
-        return self.layout
-
-    def directions(self, outputs: Outputs) -> Directions:
-        return Directions.identity(outputs.f, self.layout)
-
     def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
-        if self.layout == self.group.layout:
+        if self.blocks == self.group.layout:
             return self._along_contrasts(f, covariances)
         # Links that read no covariance between these blocks need only its trace.
-        variances = self.layout.unfold(covariances.diagonal(dim1=3, dim2=4).flatten(0, 1))
+        variances = self.blocks.unfold(covariances.diagonal(dim1=3, dim2=4).flatten(0, 1))
         traces = self.group.layout.fold(variances).sum(dim=2)
         return traces.view(len(covariances), len(f), -1, 1, 1)
 
     def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
         layout = self.group.layout
-        variance = self.layout.unfold(covariance.diagonal(dim1=2, dim2=3))
+        variance = self.blocks.unfold(covariance.diagonal(dim1=2, dim2=3))
         if linked is None:
             by_position = layout.fold(variance).unsqueeze(3) if layout.axis is None else covariance
             linked = self.group.likelihood.link.predict(
@@ -105,7 +89,7 @@ class AllOutputs(Basis):
             )
         fields = {"mean": chunk.outputs, "variance": variance, **linked}
         if self.keeps_covariance:
-            shape = (len(covariance), *self.layout.position_shape, self.width, self.width)
+            shape = (len(covariance), *self.blocks.position_shape, *covariance.shape[2:])
             fields["covariance"] = covariance.reshape(shape)
         return fields
 
@@ -113,21 +97,24 @@ class AllOutputs(Basis):
 class SpreadsAlone(Basis):
     """No more than the calibrated link and novelty read: any contrasts, each on its own."""
 
-    @property
-    def blocks(self) -> OutputLayout:
-        layout = self.group.layout
-        contrasts = self.group.likelihood.link.contrast_count(layout.width)
-        return OutputLayout((layout.positions * contrasts,), None) if contrasts else layout
+    @classmethod
+    def of(cls, group: Linearisation) -> "SpreadsAlone":
+        """With a block for each contrast, or for each position if the link has no contrasts."""
+        layout = group.layout
+        count = layout.positions * group.likelihood.link.contrast_count(layout.width)
+        return cls(group, OutputLayout((count,), None) if count else layout)
 
     def request(self, row_bytes: int, priors: int) -> RowRequest:
         count = math.prod(self.blocks.shape)
-        example_bytes = 32 * count * (priors * self.width + self.group.layout.width)
-        return RowRequest(count, self.width, row_bytes, example_bytes, keeps_outer_products=True)
+        example_bytes = 32 * count * (priors * self.blocks.width + self.group.layout.width)
+        return RowRequest(
+            count, self.blocks.width, row_bytes, example_bytes, keeps_outer_products=True
+        )
 
     def directions(self, outputs: Outputs) -> Directions:
         contrasts = self.group.likelihood.link.contrasts(outputs.f)
         if contrasts is None:
-            return self.group.each_output(outputs)
+            return super().directions(outputs)
         return Directions(contrasts, self.group.layout)
 
     def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:

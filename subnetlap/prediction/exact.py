@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from ..errors import SubnetlapError
 from ..jacobians.rows import Rows
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.quadrature import Quadrature
@@ -72,7 +73,7 @@ class ExactPredictor(Predictor):
         sweep = partial(covariance.sweep, ridges=ridges)
         for batch in groups:
             group = linearise(self.session, self.state.spec, batch)
-            basis = SpreadsAlone(group)
+            basis = SpreadsAlone.of(group)
             request = basis.request(covariance.row_bytes, priors=len(ridges))
             request = replace(request, counts_positions=is_flat(group.layout))
             for chunk in group.chunks(request, basis.directions):
@@ -83,17 +84,20 @@ class ExactPredictor(Predictor):
                     spreads=basis.spreads(chunk.f, swept).movedim(0, 2),
                     layer_scores=self._layer_scores(chunk),
                     novelty_outputs=chunk.f,
-                    rows=chunk.first_rows,
+                    rows=chunk.first,
                 )
                 del chunk
 
-    def joint_covariance(self) -> Tensor:
+    def joint_covariance(self, shape: torch.Size) -> Tensor:
         assert self._joint is not None
         order = send(torch.cat(self._joint.numbers).argsort(), self.session.device)
+        if len(order) != shape.numel():
+            raise SubnetlapError("joint=True needs outputs of one shape; pad the inputs alike.")
         cure = "Predict fewer examples at once."
         require_memory(24 * len(order) ** 2, order.device, "The joint covariance", cure)
         joint = self.state.covariance.between(self._joint.rows)
-        return joint.to(self.session.dtype).to(order.device)[order][:, order]
+        joint = joint.to(self.session.dtype).to(order.device)
+        return joint[order][:, order].reshape(*shape, *shape)
 
     def _basis(
         self, group: Linearisation, wanted: Wanted, room: CovarianceRoom, quadrature: Quadrature
@@ -103,7 +107,7 @@ class ExactPredictor(Predictor):
             return TopClasses.of(self, group, wanted, room, quadrature)
         has_contrasts = group.likelihood.link.contrast_count(group.layout.width) > 0
         if wanted.for_scoring and has_contrasts and self.uses_calibrated_link(wanted):
-            return SpreadsAlone(group)
+            return SpreadsAlone.of(group)
         return AllOutputs.of(group, room, quadrature)
 
     def _fields(self, chunk: LinearChunk, basis: Basis, wanted: Wanted) -> Fields:
@@ -130,7 +134,7 @@ class ExactPredictor(Predictor):
         layout = chunk.group.layout
         # A graph's last layer may see one node for this example and several for the next.
         if is_flat(layout) and not chunk.group.batch.is_whole:
-            score = operator.layer_inputs.of_last_layer(chunk.first_rows, math.prod(layout.shape))
+            score = operator.layer_inputs.of_last_layer(chunk.first, math.prod(layout.shape))
             if score is not None:
                 return self._covariances(chunk, basis, operator.diagonal_blocks), score
         covariances = self._covariances(chunk, basis, operator.with_prior)
@@ -141,9 +145,9 @@ class ExactPredictor(Predictor):
         """(..., examples, blocks, width, width), along the basis's directions."""
         joint = self._joint
         if joint is None:
-            return chunk.blocks(lambda rows: solve(rows, basis.width))
+            return chunk.blocks(lambda rows: solve(rows, basis.blocks.width))
         joint.start(chunk.outputs, basis.blocks)
-        return chunk.blocks(lambda rows: solve(joint.keep(rows), basis.width))
+        return chunk.blocks(lambda rows: solve(joint.keep(rows), basis.blocks.width))
 
     def _solver_for(self, novelty_ridges: tuple[float, float]) -> _Solver:
         """For the posterior's own prior, and then the two that novelty compares, at scale 1."""
@@ -155,4 +159,4 @@ class ExactPredictor(Predictor):
     def _layer_scores(self, chunk: LinearChunk) -> Tensor | None:
         if not is_flat(chunk.group.layout):
             return None
-        return self.state.covariance.layer_inputs.of_layers(chunk.first_rows)
+        return self.state.covariance.layer_inputs.of_layers(chunk.first)

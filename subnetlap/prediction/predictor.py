@@ -103,8 +103,8 @@ class Predictor(ABC):
     def measure(self, groups: Iterable[Batch], ridges: Tensor) -> Iterator[Measurement]:
         """Find the examples' spreads under the priors that these `ridges` (R,) stand for."""
 
-    def joint_covariance(self) -> Tensor:
-        """After `predict` with `joint`: (n, n) between all outputs of all its examples."""
+    def joint_covariance(self, shape: torch.Size) -> Tensor:
+        """After `predict` with `joint`: (*shape, *shape), where `shape` is that of all outputs."""
         raise NotImplementedError
 
     @property

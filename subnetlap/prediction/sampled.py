@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,15 +22,26 @@ from ..posterior.linearisation import Linearisation, linearise
 from ..posterior.state import FitState
 from ..support import budget
 from ..support.devices import is_out_of_memory, to_float64
+from ..support.randomness import generator
 from .collect import require_same_shape
 from .offsets import Offsets
 from .predictor import CovarianceRoom, Predicted, Wanted
-from .sample_readers import Moments, Reader, Samples
+from .sample_readers import Moments, Samples
 
 _DEFAULT_SAMPLES = 100
 _BYTES_PER_DRAWN_OUTPUT = 128  # in float64, mirrored, and through a softmax
 
-R = TypeVar("R", bound=Reader)
+R = TypeVar("R", Moments, Samples)  # a reader of samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How functions are drawn from the posterior."""
+
+    count: int
+    linearised: bool
+    weights_seed: int
+    targets_seed: int | None = None  # None leaves the outputs as they are
 
 
 def predict_from_samples(
@@ -39,8 +49,8 @@ def predict_from_samples(
 ) -> Iterator[Predicted]:
     """The links `"sampled"` and `"network"`, for a few examples at a time."""
     count = wanted.samples or _DEFAULT_SAMPLES
-    offsets = Offsets(state.covariance, count, wanted.seed, session.dtype, session.memory_limit)
-    sampler = Sampler(session, offsets, linearised=wanted.link == "sampled")
+    how = Sampling(count=count, linearised=wanted.link == "sampled", weights_seed=wanted.seed)
+    sampler = _Sampler(session, state, how)
     room = CovarianceRoom(wanted.covariance, session.dtype)
     for batch in groups:
         group = linearise(session, state.spec, batch)
@@ -53,34 +63,39 @@ def predict_from_samples(
         new = partial(Moments, linearised=sampler.linearised, blocks=blocks if keeps else None)
         for moments in sampler.read(group, new, reader_bytes):
             yield Predicted(moments.group, moments.fields())
+            del moments  # before the next span's sums are made
 
 
 def sample_functions(
-    sampler: "Sampler", state: FitState, groups: Iterable[Batch], rng: np.random.Generator | None
+    session: Session, state: FitState, groups: Iterable[Batch], how: Sampling
 ) -> Tensor:
-    """(samples, examples, ...): each sample's outputs, or with an `rng`, a target for each."""
-    session = sampler.session
-    new = partial(Samples, count=sampler.offsets.count)
+    """(samples, examples, ...): each sample's outputs, or a target for each."""
+    rng = None
+    if how.targets_seed is not None:
+        rng = generator(int(generator(how.targets_seed).integers(2**62)))
+    sampler = _Sampler(session, state, how)
+    new = partial(Samples, count=how.count)
     pieces = []
     for batch in groups:
         group = linearise(session, state.spec, batch)
         reader_bytes = 1  # outputs that are themselves the result cost nothing more
         if rng is not None:
-            size = math.prod(group.layout.shape)
-            reader_bytes = sampler.offsets.count * session.dtype.itemsize * size
+            reader_bytes = how.count * session.dtype.itemsize * math.prod(group.layout.shape)
         for samples in sampler.read(group, new, reader_bytes):
             pieces.append(samples.outputs if rng is None else samples.targets(rng))
             require_same_shape(pieces[0][0], pieces[-1][0])
+            del samples  # before the next span's samples are made
     return torch.cat(pieces, dim=1)
 
 
-@dataclass(frozen=True, eq=False)
-class Sampler:
+class _Sampler:
     """Sends examples through the model, or through its linearisation, under each of the offsets."""
 
-    session: Session
-    offsets: Offsets
-    linearised: bool
+    def __init__(self, session: Session, state: FitState, how: Sampling) -> None:
+        self.session = session
+        self.linearised = how.linearised
+        limit = session.memory_limit
+        self.offsets = Offsets(state.covariance, how.count, how.weights_seed, session.dtype, limit)
 
     def read(
         self, group: Linearisation, new: Callable[[Linearisation, Tensor], R], reader_bytes: int
@@ -122,9 +137,8 @@ class Sampler:
         if group.batch.is_whole:  # any part of it costs as much
             step = len(group.batch)
         if route is Route.ROWS:  # a block's samples then come at once
-            example_bytes = (
-                _BYTES_PER_DRAWN_OUTPUT * self.offsets.block * math.prod(group.layout.shape)
-            )
+            outputs = self.offsets.block * math.prod(group.layout.shape)
+            example_bytes = _BYTES_PER_DRAWN_OUTPUT * outputs
             step = min(step, max(1, budget.SAMPLED_OUTPUTS.of(limit) // example_bytes))
         return step, width
 

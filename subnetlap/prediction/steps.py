@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from ..data.batches import Batch
-from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields
 from ..likelihoods.next_token import is_followed
@@ -30,11 +29,7 @@ def predict(
         predictor, groups = choose_predictor(session, state, calibration, groups, wanted)
         fields = _joined(session, state, predictor.predict(groups, wanted))
         if wanted.joint:
-            joint = predictor.joint_covariance()
-            shape = fields["variance"].shape
-            if len(joint) != shape.numel():
-                raise SubnetlapError("joint=True needs outputs of one shape; pad the inputs alike.")
-            fields["joint_covariance"] = joint.reshape(*shape, *shape)
+            fields["joint_covariance"] = predictor.joint_covariance(fields["variance"].shape)
     guarantees = None if calibration is None else calibration.guarantees
     return Prediction(fields, guarantees, wanted.link == "auto")
 

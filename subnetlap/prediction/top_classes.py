@@ -28,11 +28,11 @@ class TopClasses(Basis):
     """Directions for some of the likeliest classes and for the rest, or else for all classes."""
 
     k: int
-    taken: int | None  # how many classes have a direction of their own; None for all, in order
-    # (examples, positions, k + 1), on plain Laplace's probabilities and then its information
-    correction: Tensor | None
     quadrature: Quadrature
     keeps_covariance: bool
+    taken: int | None = None  # how many classes have a direction of their own; None: all, in order
+    # (examples, positions, k + 1), on plain Laplace's probabilities and then its information
+    correction: Tensor | None = None
 
     @classmethod
     def of(
@@ -52,34 +52,30 @@ class TopClasses(Basis):
                 f'top_k={k} needs "classification" with at least that many classes.'
             )
         keeps = room.takes(len(group.batch), _blocks_of_top(layout, k))
-        basis = cls(group, k, None, None, quadrature, keeps)
+        basis = cls(group, layout, k, quadrature, keeps)
         # The top directions depend on f, but an engine takes them as constants.
         if group.session.differentiable:
             return basis
         taken = k
         if predictor.calibration is not None:
             taken = max(k, link.contrast_count(layout.width) + 1)
+        fewer = replace(basis, blocks=_blocks_of_top(layout, taken), taken=taken)
         if predictor.uses_calibrated_link(wanted):
-            return replace(basis, taken=taken)
+            return fewer
         if layout.positions * (layout.width - k - 1) > _SPARE_PASSES:
             with suppress(UnsupportedModelError):  # the model takes no draws
                 correction = correction_factors(predictor.state, group, k, quadrature)
-                return replace(basis, taken=taken, correction=correction)
+                return replace(fewer, correction=correction)
         return basis
-
-    @property
-    def blocks(self) -> OutputLayout:
-        layout = self.group.layout
-        return layout if self.taken is None else _blocks_of_top(layout, self.taken)
 
     def directions(self, outputs: Outputs) -> Directions:
         if self.taken is None:
-            return self.group.each_output(outputs)
+            return super().directions(outputs)
         return Directions(_top_directions(outputs.f, self.taken), self.group.layout)
 
     def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
         if self.taken is not None:  # the directions are in order, and any rest comes last
-            f = -torch.arange(self.width, dtype=f.dtype, device=f.device)[None, None]
+            f = -torch.arange(self.blocks.width, dtype=f.dtype, device=f.device)[None, None]
         return self._along_contrasts(f, covariances)
 
     def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
@@ -117,7 +113,9 @@ class TopClasses(Basis):
             classes = f.topk(self.taken, dim=2).indices.unsqueeze(2)
             classes = classes.expand(-1, -1, weights.shape[2], -1)
             on_rest = weights.scatter(3, classes, 0).sum(dim=3, keepdim=True)
-            weights = torch.cat([weights.gather(3, classes), on_rest], dim=3)[..., : self.width]
+            weights = torch.cat([weights.gather(3, classes), on_rest], dim=3)[
+                ..., : self.blocks.width
+            ]
         return weights @ covariance @ weights.mT
 
     def _from_all_classes(

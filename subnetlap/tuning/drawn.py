@@ -81,9 +81,8 @@ def warn_of_evidence(state: FitState) -> None:
         heads = (view.likelihood for view in likelihood.views())
         is_large = any(each.labels.are_shifted for each in (likelihood, *heads))
     else:
-        is_large = likelihood.link.needs_draws(
-            state.spec.for_outputs(tuple(state.output_probe.shape))[1]
-        )
+        _, layout = state.spec.for_outputs(tuple(state.output_probe.shape))
+        is_large = likelihood.link.needs_draws(layout)
     if is_large:
         warn(
             "Over a vocabulary this large, the evidence tends to choose a prior so weak that the "
@@ -107,9 +106,8 @@ class _SampledClasses(Tally):
         labels = send(group.y, f.device).flatten()
         logits = f.flatten(0, 1)
         blocks = slices(len(logits), logits.shape[1], f.device)
-        classes, log_shares = zip(
-            *(_sample_classes(logits[b], labels[b]) for b in blocks), strict=True
-        )
+        sampled = [_sample_classes(logits[block], labels[block]) for block in blocks]
+        classes, log_shares = zip(*sampled, strict=True)
         super().__init__(group, f, torch.cat(classes).unflatten(0, f.shape[:2]))
         self._counted = labels >= 0
         self._log_shares = torch.cat(log_shares)[self._counted].to(CPU)
@@ -117,13 +115,10 @@ class _SampledClasses(Tally):
         by_class = torch.tensor(weights, dtype=torch.float64, device=CPU)
         self._weights = by_class[labels[self._counted].to(CPU)]
         self._changes: list[Tensor] = []
+        self.held_bytes = 4 * self.logits.nbytes
 
     def add(self, draws: Draws, changes: Tensor) -> None:
         self._changes.append(changes.flatten(1, 2)[:, self._counted].to(CPU))
-
-    @property
-    def held_bytes(self) -> int:
-        return 4 * self.logits.nbytes
 
     def record(self) -> _Record:
         """What the NLL needs of these examples, once all draws have been added."""
@@ -140,9 +135,8 @@ def _sample_classes(f: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     steps = (torch.arange(_OTHERS, dtype=ends.dtype, device=f.device) + 0.5) / _OTHERS
     others = torch.searchsorted(ends, ends[:, -1:] * steps).clamp(max=f.shape[1] - 1)
     shares = (ends[:, -1:] / _OTHERS).log().expand(-1, _OTHERS)
-    return torch.cat([y, top.indices, others], dim=1), torch.cat(
-        [of_target, top.values, shares], dim=1
-    )
+    classes = torch.cat([y, top.indices, others], dim=1)
+    return classes, torch.cat([of_target, top.values, shares], dim=1)
 
 
 @dataclass(frozen=True, eq=False)

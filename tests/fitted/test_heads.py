@@ -244,3 +244,13 @@ def test_other_forms_of_data_and_selectors():
 def test_mistakes(options, words):
     with pytest.raises(sl.SubnetlapError, match=words):
         fit(**options)
+
+
+@pytest.mark.parametrize("method", ["predict", "evaluate", "tune", "calibrate"])
+def test_a_changed_model_is_refused_before_the_data_is_looked_at(method):
+    model = Detector()
+    laplace = sl.fit(model, [(X, Y)], BOTH, everything(model))
+    with torch.no_grad():
+        next(model.parameters()).add_(1)
+    with pytest.raises(sl.SubnetlapError, match=r"^The posterior is stale"):
+        getattr(laplace, method)(3)

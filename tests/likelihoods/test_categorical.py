@@ -131,3 +131,11 @@ def test_bad_class_weights_and_soft_labels_are_refused():
         Categorical([1, -2, 1])
     with pytest.raises(sl.SubnetlapError, match='sum to 1.*"bernoulli"'):
         p.fit([(p.x, torch.ones(9, 3))])
+
+
+def test_a_file_names_its_likelihood_as_a_user_would_write_it(tmp_path):
+    model = nn.Linear(2, 2).double()
+    data = [(normal(4, 2), torch.tensor([0, 1, 0, 1]))]
+    sl.fit(model, data, Categorical(weight=[1, 2])).save(tmp_path / "file")
+    with pytest.raises(sl.SubnetlapError, match=r"as Categorical\(weight=\(1.0, 2.0\), ignore"):
+        sl.load(tmp_path / "file", model, likelihood="regression")

@@ -1,11 +1,14 @@
 """Samples of outputs and of targets."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
 
 import subnetlap as sl
+from subnetlap.prediction import sample_readers
 from tests.helpers import state
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import (
@@ -156,3 +159,26 @@ def test_seeds_and_counts(device):
         assert not torch.equal(*(laplace.sample_targets(x, 2) for _ in range(2)))
     with pytest.raises(sl.SubnetlapError, match="at least 1"):
         laplace.sample_outputs(x, 0)
+
+
+@pytest.mark.parametrize("name", ["Moments", "Samples"])
+def test_what_was_read_of_some_examples_is_freed_before_the_next(name, monkeypatch):
+    reader_class = getattr(sample_readers, name)
+    start = reader_class.__init__
+    alive = weakref.WeakSet()
+    earlier = []
+
+    def noting(reader, *args, **kwargs):
+        earlier.append(len(alive))
+        alive.add(reader)
+        start(reader, *args, **kwargs)
+
+    monkeypatch.setattr(reader_class, "__init__", noting)
+    batches = [torch.ones(1, length, 2) for length in (3, 4, 5)]  # which cannot share a pass
+    model = nn.Sequential(nn.Linear(2, 1), nn.Flatten(), nn.AdaptiveAvgPool1d(1))
+    laplace = sl.fit(model, [(batches[0], torch.ones(1, 1))], "regression", 2)
+    if name == "Moments":
+        laplace.predict(batches, "sampled")
+    else:
+        laplace.sample_targets(batches, 2)
+    assert earlier == [0, 0, 0]

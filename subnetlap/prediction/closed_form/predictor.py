@@ -150,7 +150,7 @@ class ClosedFormPredictor(Predictor):
             summary = summary._replace(novelty=self.calibration.novelty)
             if self.uses_calibrated_link(wanted):
                 summary = summary._replace(by=self.calibration.adjustment)
-        blocks = basis.layout if basis.keeps_covariance else None
+        blocks = basis.blocks if basis.keeps_covariance else None
         fields = summary.fields(shown.trace.tensor, chunk.layout, shown, blocks=blocks)
         _require_whole_rows(fields.get("covariance", fields["variance"]), chunk, reader, shown)
         return Predicted(chunk, fields)

@@ -55,13 +55,10 @@ class _BothSoftmaxes(Tally):
         like = to_float64(self.logits)
         self._log_sums = like.new_full((2, len(self._f), k + 1), -torch.inf)
         self._entropies = like.new_zeros(2, len(self._f))
+        self.held_bytes = self._f.nbytes + self._log_sums.nbytes
 
     def needs_all_classes(self, draws: Draws) -> bool:
         return True
-
-    @property
-    def held_bytes(self) -> int:
-        return self._f.nbytes + self._log_sums.nbytes
 
     def add(self, draws: Draws, changes: Tensor) -> None:
         changes = changes.flatten(1, 2)

@@ -90,8 +90,8 @@ def _through_layer(changes: Tensor, weight: Tensor) -> Iterator[Tensor]:
     # One buffer serves all draws, as fresh memory of this size costs as much as the product.
     blocks = slices(len(changes), changes.shape[1:3].numel() * len(weight), weight.device)
     buffer = weight.new_empty(*changes[blocks[0]].shape[:3], len(weight))
-    for block in blocks:
-        yield torch.matmul(changes[block], weight.T, out=buffer[: len(changes[block])])
+    # It is taken at once, while the caller can still react to a lack of memory.
+    return (torch.matmul(changes[at], weight.T, out=buffer[: len(changes[at])]) for at in blocks)
 
 
 def _is_vocabulary_layer(func: TorchFunction, args: Args, kwargs: Kwargs, classes: int) -> bool:

@@ -28,6 +28,8 @@ class Tally(ABC):
     those of the logits `f` that are always followed.
     """
 
+    held_bytes: int  # the memory that it takes once all draws have been added
+
     def __init__(self, group: Linearisation, f: Tensor, classes: Tensor) -> None:
         self.group = group
         self.classes = classes
@@ -48,11 +50,6 @@ class Tally(ABC):
 
         Those of all classes last only until the next call.
         """
-
-    @property
-    @abstractmethod
-    def held_bytes(self) -> int:
-        """The memory that this takes once all draws have been added."""
 
 
 T = TypeVar("T", bound=Tally)

@@ -61,9 +61,8 @@ class DrawnPredictor(Predictor):
             DrawSums, top_k=top_k, main=sets.main, squares=squares, probs=self.calibration is None
         )
         room = CovarianceRoom(wanted.covariance, self.session.dtype)
-        for sums in Passes(self.session, self.state, list(sets)).tallies(
-            chain([first], groups), new
-        ):
+        passes = Passes(self.session, self.state, list(sets))
+        for sums in passes.tallies(chain([first], groups), new):
             predicted = Predicted(sums.group, self._fields(sums, sets, top_k, room))
             del sums
             yield predicted
@@ -86,9 +85,8 @@ class DrawnPredictor(Predictor):
             weak_ridge, _ = self.calibration.ridges
             return _DrawSets(Draws(SPREAD_DRAWS), Draws(SPREAD_DRAWS, weak_ridge), main)
         main = Draws(wanted.samples or plain_draws(self.session, layout), seed=wanted.seed)
-        return _DrawSets(
-            main, Draws(min(main.number, SPREAD_DRAWS), PRIOR_ALONE, wanted.seed), main
-        )
+        of_prior = Draws(min(main.number, SPREAD_DRAWS), PRIOR_ALONE, wanted.seed)
+        return _DrawSets(spread=main, weaker=of_prior, main=main)
 
     def _fields(self, sums: DrawSums, sets: _DrawSets, top_k: int, room: CovarianceRoom) -> Fields:
         layout = sums.group.layout
@@ -99,9 +97,8 @@ class DrawnPredictor(Predictor):
             probs, entropy, information = _averaged(sums, sets.main)
         else:
             spreads = torch.stack([weaker, spread])
-            features = NoveltyFeatures.of(
-                sums.group.likelihood, layout, sums.likeliest, spreads, None
-            )
+            likelihood = sums.group.likelihood
+            features = NoveltyFeatures.of(likelihood, layout, sums.likeliest, spreads, None)
             novelty = self.calibration.novelty_of(features, layout)
             probs, entropy, information = _calibrated(sums, self.calibration, spread, novelty)
         shape = (len(sums.f), *layout.position_shape)

@@ -41,16 +41,12 @@ class DrawSums(Tally):
         self.squares = f.new_zeros(f.shape, dtype=dtype) if squares else None
         self.probs = f.new_zeros(f.shape, dtype=dtype) if probs else None
         self.entropy = f.new_zeros(f.shape[:2], dtype=dtype)
+        self.held_bytes = 8 * SPREAD_DRAWS * self.logits.nbytes  # for the changes
+        if not squares:  # or else all that is as large as f becomes a result
+            self.held_bytes += f.nbytes * (2 if probs else 1)
 
     def needs_all_classes(self, draws: Draws) -> bool:
         return draws == self._main and (self.squares is not None or self.probs is not None)
-
-    @property
-    def held_bytes(self) -> int:
-        of_changes = 8 * SPREAD_DRAWS * self.logits.nbytes
-        if self.squares is not None:  # then all that is as large as f becomes a result
-            return of_changes
-        return of_changes + self.f.nbytes * (1 if self.probs is None else 2)
 
     def add(self, draws: Draws, changes: Tensor) -> None:
         if self.needs_all_classes(draws):
