@@ -38,18 +38,31 @@ def test_nothing_outside_asks_which_it_has(folder, table):
     assert asking == []
 
 
+@dataclass(frozen=True)
+class Counts(FoldedLikelihood):
+    def log_prob(self, f, y):
+        return Poisson().log_prob(f, y).sum(dim=(1, 2))
+
+    def hessian_root(self, f, y):
+        return (f / 2).exp().unsqueeze(3)
+
+    def sample(self, f, layout, rng):
+        return layout.unfold(torch.from_numpy(rng.poisson(f.exp().numpy())))
+
+
+def test_a_new_likelihood_averages_each_position_on_its_own(monkeypatch):
+    monkeypatch.setitem(LIKELIHOODS, "counts", Counts)
+    x, y = normal(8, 4), torch.arange(24.0).view(8, 3) % 4
+    laplace = sl.fit(mlp(), [(x, y)], "counts", range(30), prior_precision=0.3)
+    prediction = laplace.predict(x)
+    nodes = torch.linspace(-7, 7, 401, dtype=torch.float64)
+    f = prediction.mean[..., None] + prediction.variance[..., None].sqrt() * nodes
+    densities = Poisson().log_prob(f, y[..., None]).exp() @ (-nodes.square() / 2).softmax(dim=0)
+    nll = laplace.evaluate([(x, y)]).scores["nll"]["laplace"].value
+    assert nll == pytest.approx(float(-densities.log().sum(dim=1).mean()), abs=0.01)
+
+
 def test_a_new_likelihood_needs_only_its_line_in_the_registry(monkeypatch, tmp_path):
-    @dataclass(frozen=True)
-    class Counts(FoldedLikelihood):
-        def log_prob(self, f, y):
-            return Poisson().log_prob(f, y).sum(dim=(1, 2))
-
-        def hessian_root(self, f, y):
-            return (f / 2).exp().unsqueeze(3)
-
-        def sample(self, f, layout, rng):
-            return layout.unfold(torch.from_numpy(rng.poisson(f.exp().numpy())))
-
     monkeypatch.setitem(LIKELIHOODS, "counts", Counts)
     model, data = mlp(outputs=1), [(normal(6, 4), torch.arange(6.0)[:, None])]
     sl.fit(model, data, "counts", range(30)).save(tmp_path / "file")

@@ -1,4 +1,7 @@
-"""A posterior together with its model: what a `Laplace` and a served module both hold."""
+"""A posterior together with its model: what a `Laplace` and a served module both hold.
+
+Begin with single.py, which serves one output. base.py has what heads and preferences share with it.
+"""
 
 from ..posterior.state import FitState
 from .base import Fitted

@@ -15,7 +15,7 @@ class NoveltyFeatures(NamedTuple):
     """All that a score may read of n examples or positions. Real values are in float64."""
 
     log_spreads: Tensor  # (n, 2): of the outputs' variance, under the weak and the reference prior
-    layers: Tensor  # (n, L, 2), as `Covariance.input_scores`; L is 0 without input factors
+    layers: Tensor  # (n, L, 2), as `InputScores.of_layers`; L is 0 without input factors
     outputs: Tensor  # (n, m): what the link reads from the outputs themselves
     classes: Tensor  # (n,): the predicted ones, or zeros
 

@@ -47,7 +47,7 @@ class Structure(ABC):
 
     @abstractmethod
     def dense(self) -> Tensor:
-        """The curvature as a new symmetric (S, S) matrix."""
+        """The curvature as a new (S, S) matrix. It must be positive semi-definite."""
 
     @abstractmethod
     def covariance(self, scale: float, prior: PerWeight) -> "Covariance":

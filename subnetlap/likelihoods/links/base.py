@@ -68,10 +68,12 @@ class Link:
         """log p(y) with the outputs averaged out: (batch,), or (n, batch) for n covariances."""
         if covariance.ndim == 5:
             return torch.stack([self.log_predictive(f, one, y, quadrature) for one in covariance])
-        points = quadrature.points(f.shape[2], f.device).double()
+        # Positions are independent, so each takes its own coordinates of the points.
+        points = quadrature.points(f.shape[1] * f.shape[2], f.device).double()
         count = points.shape[1]
-        changes = covariance_root(covariance.flatten(0, 1), quadrature.may_wait) @ points
-        draws = f.unsqueeze(1) + changes.unflatten(0, f.shape[:2]).movedim(3, 1)
+        roots = covariance_root(covariance.flatten(0, 1), quadrature.may_wait)
+        changes = roots.reshape_as(covariance) @ points.reshape(*f.shape[1:], count)
+        draws = f.unsqueeze(1) + changes.movedim(3, 1)
         log_probs = self.log_prob(draws.flatten(0, 1), y.repeat_interleave(count, dim=0))
         return log_probs.view(len(f), -1).logsumexp(dim=1) - math.log(count)
 
