@@ -19,7 +19,6 @@ from .model.calling import ModelCall
 from .model.output_reader import OutputLike, OutputReader
 from .model.roles import InputRoles
 from .posterior.curvature import CURVATURES, CurvatureSpec
-from .posterior.differentiation import differentiator_for
 from .posterior.prior import check_prior_values
 from .select.adapters import SubnetLike, as_selector
 from .storage import checkpoint
@@ -160,5 +159,5 @@ def load(
     with torch.inference_mode(False), locked():
         state, calibration = checkpoint.read(path, model, likelihood, OutputReader.of(output))
     call = ModelCall(model, adapter, roles=InputRoles(state.inputs), output=state.output)
-    differentiator = differentiator_for(state, call, engine, memory_limit)
+    differentiator = state.differentiator(call, engine, memory_limit)
     return Laplace(fitted_class(state)(state, differentiator, progress, calibration))

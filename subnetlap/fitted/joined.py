@@ -10,7 +10,6 @@ from typing import Self
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.replay import Replay, ReplayedStream
-from ..posterior.differentiation import differentiator_for
 from ..prediction.views import ViewCalibrations, view_states
 from ..types import Data
 from .base import Fitted
@@ -39,9 +38,7 @@ class Joined(Fitted):
             calibration = None if self.calibration is None else self.calibration.each[index]
             state = state if calibration is None else calibration.state
             call = whole.call.for_view(state.output)
-            differentiator = differentiator_for(
-                state, call, whole.findings.engine, whole.memory_limit
-            )
+            differentiator = state.differentiator(call, whole.findings.engine, whole.memory_limit)
             views.append(
                 SingleOutput(state, differentiator, self.progress, calibration, checks_model=False)
             )

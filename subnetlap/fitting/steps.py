@@ -11,7 +11,6 @@ from ..data.batches import Batch
 from ..data.streams import empty_data_error
 from ..jacobians.differentiator import Differentiator
 from ..model.fingerprint import Fingerprint, check_finite_weights
-from ..posterior.differentiation import differentiator_for
 from ..posterior.prior import Prior
 from ..posterior.state import FitState
 from ..select.base import SelectionTask, Selector, choose_subnet, known_size
@@ -36,7 +35,7 @@ def run_fit(arguments: FitArguments, ranks: Ranks) -> tuple[FitState, Differenti
     choice = _choose(arguments, ranks)
     empty = ranks.together(lambda: _prior_state(arguments, choice, fingerprint, ranks))
     differentiator = ranks.together(
-        lambda: differentiator_for(empty, call, arguments.engine, stream.memory_limit)
+        lambda: empty.differentiator(call, arguments.engine, stream.memory_limit)
     )
     state = add_data(empty, differentiator, TrainingData(stream), ranks)
     state = with_typical_noise(state, stream, ranks)

@@ -72,7 +72,7 @@ def _times(rows: Rows, blocks: Sequence[Tensor]) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=float64_device(rows.device))
     for index, part in enumerate(rows.parts):
         alone = replace(part, columns=slice(0, part.count))
-        single = replace(rows.of_tensor(index).materialised(), parts=[alone])
+        single = replace(rows.of_tensors(index).materialised(), parts=[alone])
         columns = part.to(blocks[0].device).columns
         total = total + torch.cat([times(single, to_float64(b[:, columns])) for b in blocks])
     return total.unflatten(1, (rows.examples, -1))

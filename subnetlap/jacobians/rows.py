@@ -91,10 +91,10 @@ class Rows:
         """Rows for the same parts and examples, made of other blocks."""
         return replace(self, blocks=blocks)
 
-    def of_tensor(self, index: int) -> "Rows":
-        """Only the columns of one of the parts."""
-        one = slice(index, index + 1)
-        return Rows(self.parts[one], self.blocks[one], self.examples, self.directions, self.device)
+    def of_tensors(self, *indices: int) -> "Rows":
+        """Only the columns of some of the parts."""
+        parts = [self.parts[index] for index in indices]
+        return replace(self, parts=parts, blocks=[self.blocks[index] for index in indices])
 
     def scaled(self, factors: Tensor) -> "Rows":
         """Each example's rows times its entry of `factors` (batch,)."""

@@ -10,7 +10,10 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import SubnetlapError
+from ..jacobians.differentiator import Differentiator
+from ..jacobians.planning.plan import check_engine
 from ..likelihoods.base import FoldedLikelihood
+from ..model.calling import ModelCall
 from ..model.fingerprint import Fingerprint
 from ..model.known_inputs import KnownInputs
 from ..model.output_probe import OutputProbe
@@ -94,6 +97,17 @@ class FitState:
     def scale_at(self, noise: float) -> float:
         """The factor on the curvature, if the noise's common factor were `noise`."""
         return 1 / (self.temperature * noise**self.spec.noise_power)
+
+    def differentiator(self, call: ModelCall, engine: str, memory_limit: int) -> Differentiator:
+        """Make what gives the structure its rows, or refuse an engine that cannot serve it."""
+        by_layer = self.curvature.by_layer
+        if by_layer and engine not in ("auto", "layerwise"):
+            check_engine(engine)
+            raise SubnetlapError(
+                f'structure="{self.curvature.name}" needs the inputs of each layer, which '
+                f'engine="{engine}" does not give; use engine="auto".'
+            )
+        return Differentiator(call, self.subnet, engine, memory_limit, by_layer)
 
     # The evidence
 

@@ -20,7 +20,6 @@ from ..model.interceptor import Args, Kwargs
 from ..model.isolation import modules_restored
 from ..model.roles import InputRoles
 from ..model.signature import signature_of
-from ..posterior.differentiation import differentiator_for
 from ..posterior.state import FitState
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
@@ -133,7 +132,7 @@ class GeneralModule(ServedModule):
 
     def _adopt(self, state: FitState, calibration: AnyCalibration | None) -> None:
         call = ModelCall(self.model, roles=InputRoles(state.inputs), output=state.output)
-        differentiator = differentiator_for(state, call, self._engine, self._memory_limit)
+        differentiator = state.differentiator(call, self._engine, self._memory_limit)
         self.fitted = self._kind(
             state, differentiator, progress=False, calibration=calibration, checks_model=False
         )

@@ -7,7 +7,7 @@ The others have defaults that are correct for any structure, and are overridden 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import ClassVar, Self
 
@@ -272,6 +272,25 @@ class Covariance(ABC):
         other = type(self)(self.curvature, scale, self.prior.scaled(prior_factor))
         vars(other).update({k: value for k, value in vars(self).items() if k in self.scale_free})
         return other
+
+
+class BlockCovariance(Covariance):
+    """A covariance that is zero between blocks of tensors.
+
+    The blocks' terms of an output's covariance add up, so tuning can tabulate each alone.
+    """
+
+    @property
+    @abstractmethod
+    def blocks(self) -> list[list[int]]:
+        """For each block, the indices of its tensors among the selected ones."""
+
+    @abstractmethod
+    def sweep_by_block(self, rows: Rows, size: int, ridges: Tensor) -> Iterator[Tensor]:
+        """Each block's term of `sweep`."""
+
+    def sweep(self, rows: Rows, size: int, ridges: Tensor) -> Tensor:
+        return sum(self.sweep_by_block(rows, size, ridges), ridges.new_zeros(()))
 
 
 def sums_by_tensor(parts: Sequence[TensorPart], values: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ from ..jacobians.rows import Factored, Rows, materialise
 from ..subnet import TensorPart
 from ..support.devices import to_float64
 from ..support.memory import require_memory
-from .base import sums_by_tensor
-from .blocks import BlockCovariance
+from .base import BlockCovariance, sums_by_tensor
 from .factorise import kernel_between, sweep_ridges
 from .per_weight import PerWeight
 from .summed import Summed
@@ -43,7 +42,7 @@ class Diag(Summed):
 
     def add_by_noise_group(self, rows: Rows, groups: Sequence[int]) -> None:
         for index in range(len(rows.parts)):  # so that one tensor's rows exist at a time
-            super().add_by_noise_group(rows.of_tensor(index), groups)
+            super().add_by_noise_group(rows.of_tensors(index), groups)
 
     def dense(self) -> Tensor:
         return self.values.diag()
@@ -102,7 +101,7 @@ class DiagCovariance(BlockCovariance):
 
     def sweep_by_block(self, rows: Rows, size: int, ridges: Tensor) -> Iterator[Tensor]:
         for index, relative_variance in enumerate(self.relative_variances.on(self.device)):
-            yield self._sweep_tensor(rows.of_tensor(index), relative_variance, size, ridges)
+            yield self._sweep_tensor(rows.of_tensors(index), relative_variance, size, ridges)
 
     def _sweep_tensor(
         self, rows: Rows, relative_variance: float | Tensor, size: int, ridges: Tensor

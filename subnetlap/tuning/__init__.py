@@ -8,15 +8,7 @@ agrees. Where the model is right only near its centre, it is made again around t
 
 from .evidence import by_evidence
 from .head_noise import with_likeliest_head_noise
-from .passes import Read
 from .space import DEFAULT_BOUNDS, Options
 from .validation import by_validation
 
-__all__ = [
-    "DEFAULT_BOUNDS",
-    "Options",
-    "Read",
-    "by_evidence",
-    "by_validation",
-    "with_likeliest_head_noise",
-]
+__all__ = ["DEFAULT_BOUNDS", "Options", "by_evidence", "by_validation", "with_likeliest_head_noise"]

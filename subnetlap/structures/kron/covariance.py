@@ -9,7 +9,7 @@ from torch import Tensor
 from ...jacobians.rows import Rows
 from ...subnet import assemble
 from ...support.devices import CPU, send
-from ..blocks import BlockCovariance
+from ..base import BlockCovariance
 from .inputs import KronInputScores
 from .layer import Layer, LayerShape
 from .layered import Layered

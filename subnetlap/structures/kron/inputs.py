@@ -18,11 +18,11 @@ SHORTEST = 1e-6  # of a usual square length; it gives an input of zeros a score
 
 
 class KronInputScores(InputScores):
-    """The scores of the layers whose input factor has directions."""
+    """The scores of the layers whose inputs have a direction, which tokens do not."""
 
     def __init__(self, layers: Sequence[LayerCovariance]) -> None:
-        # In the model's order, whichever layer a fit or its ranks came upon first.
-        self.layers = sorted(filter(has_inputs, layers), key=lambda e: e.layer.shape.positions)
+        with_form = [each for each in layers if each.layer.shape.form is not None]
+        self.layers = [each for each in with_form if each.right.vectors is not None]
 
     def of_layers(self, rows: Rows) -> Tensor | None:
         scores = [_input_score(covariance, rows) for covariance in self.layers]
@@ -33,11 +33,6 @@ class KronInputScores(InputScores):
         if products is None or not products.is_flat or products.form.outputs != outputs:
             return None
         return _input_score(self.layers[-1], rows)[:, 0]
-
-
-def has_inputs(covariance: LayerCovariance) -> bool:
-    """Whether the layer's inputs have a direction, which an embedding's tokens do not."""
-    return covariance.layer.shape.form is not None and covariance.right.vectors is not None
 
 
 def length_weights(basis: Basis) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...jacobians.rows import Factored
 from ...support.buffers import Constants
 from ...support.devices import CPU
-from ..gram.covariance import GramCovariance
+from ..gram import GramCovariance
 from .base import ClosedForm, LastLayer, OutputCovariances
 
 _MOST_PADDING = 4  # times the selected entries, up to which each unit gets a table of its own

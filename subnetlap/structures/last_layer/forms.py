@@ -13,7 +13,7 @@ from ...support.memory import require_memory
 from ..base import Covariance
 from ..factorise import Spectrum, eigen
 from ..full import FullCovariance
-from ..gram.covariance import GramCovariance
+from ..gram import GramCovariance
 from ..kron.covariance import NO_DATA, KronCovariance
 from .base import ClosedForm, FormSpec, LastLayer
 from .dense import DenseForm, DiagonalForm, GramForm

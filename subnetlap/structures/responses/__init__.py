@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from ...support.devices import CPU
-from ..base import Covariance
-from ..blocks import BlockCovariance
+from ..base import BlockCovariance, Covariance
 from ..diag import DiagCovariance
 from ..gram import GramCovariance
 from ..kron.covariance import KronCovariance

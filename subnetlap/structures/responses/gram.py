@@ -1,7 +1,6 @@
 """Stored rows under other priors and gains, from one kernel for each prior group."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -74,9 +73,4 @@ class GramResponse(Response):
         for group in range(self.space.count):
             indices = [index for index, each in enumerate(self.space.groups) if each == group]
             weights = [self.covariance.weights[index] for index in indices]
-            yield [_of_tensors(rows, indices) for rows in segments], weights
-
-
-def _of_tensors(rows: Rows, indices: Sequence[int]) -> Rows:
-    parts = [rows.parts[index] for index in indices]
-    return replace(rows, parts=parts, blocks=[rows.blocks[index] for index in indices])
+            yield [rows.of_tensors(*indices) for rows in segments], weights

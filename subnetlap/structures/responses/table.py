@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...jacobians.rows import Rows
 from ...support.devices import CPU, send
-from ..blocks import BlockCovariance
+from ..base import BlockCovariance
 from .base import Response, SearchSpace
 
 _RIDGE_STEP = math.log(10) / 3
