@@ -14,16 +14,9 @@ from ..subnet import TensorPart
 from ..support.devices import CPU, convert_like, send
 from ..support.memory import available_bytes, require_memory
 from ..support.saved import Saved
+from . import factorise
 from .base import Covariance, sums_by_tensor
-from .factorise import (
-    Spectrum,
-    cholesky,
-    eigen,
-    require_decomposable,
-    solve_whitened,
-    sweep_ridges,
-    whiten,
-)
+from .factorise import Spectrum, solve_whitened, whiten
 from .per_weight import PerWeight
 from .summed import Summed
 
@@ -160,14 +153,14 @@ class FullCovariance(Covariance):
     def factor(self) -> Tensor:
         """The lower L with L Lᵀ = Ω / scale."""
         ridges = self.ridge / self.relative_variances.tensor()
-        return cholesky(self.curvature.dense, ridges.to(self.device))
+        return factorise.cholesky(self.curvature.dense, ridges.to(self.device))
 
     @cached_property
     def spectrum(self) -> Spectrum:
         """The eigendecomposition of W^½ G W^½."""
-        require_decomposable(self.curvature.size, self.device)
+        factorise.require_decomposable(self.curvature.size, self.device)
         matrix = self.curvature.dense()
-        return eigen(matrix.mul_(self.deviations).mul_(self.deviations.reshape(-1, 1)))
+        return factorise.eigen(matrix.mul_(self.deviations).mul_(self.deviations.reshape(-1, 1)))
 
     def _matmul(self, vectors: Tensor) -> Tensor:
         return solve_whitened(self.factor, whiten(self.factor, vectors)) / self.scale
@@ -209,12 +202,9 @@ class FullCovariance(Covariance):
         slabs = _slabs(rows.materialised(), at_once)
         return torch.cat([grouped_product(self._whiten(slab), size) for slab in slabs]) / self.scale
 
-    def with_prior(self, rows: Rows, size: int) -> Tensor:
-        return super().with_prior(rows.materialised(), size)
-
     def sweep(self, rows: Rows, size: int, ridges: Tensor) -> Tensor:
         coordinates = (rows.matrix64().flatten(0, 1) * self.deviations) @ self.spectrum.vectors
-        return sweep_ridges(coordinates, self.spectrum.values, size, ridges)
+        return factorise.sweep_ridges(coordinates, self.spectrum.values, size, ridges)
 
     def _whiten(self, rows: Rows) -> Tensor:
         """R L⁻ᵀ, (len(rows), S)."""

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import subnetlap as sl
+from subnetlap.structures.kron.factors import WholeFactor
 from tests.helpers import oracle
 from tests.helpers.kron_checks import assert_factors, fit, kronecker_modules
 from tests.helpers.kron_oracle import assert_one_gaussian, curvature_of
@@ -301,3 +302,10 @@ def test_the_zoo(case, device):
         assert_one_gaussian(laplace, model, x, tolerance)
         if case.name not in BEYOND_HOOKS and (names := kronecker_modules(laplace)):
             assert_factors(laplace, model, x, case.likelihood, names, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("vectors", [512, 1542], ids=["short sets", "long sets"])
+def test_a_wide_factor_is_summed_in_panels(vectors):
+    x, factor = normal(vectors, 300), WholeFactor(1, 300, 300, torch.device("cpu"))
+    factor.add(x.float().view(1, 2, -1, 300))
+    assert_matches(factor.values[0].tril(), (x.T @ x).tril(), 1e-5)

@@ -1,4 +1,4 @@
-"""Wide factors and their eigenbases through oneDNN, whichever processor runs the tests."""
+"""Wide eigenbases through oneDNN, whichever processor runs the tests."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from torch import nn
 
 import subnetlap as sl
 from subnetlap.cpu import products
-from subnetlap.structures.kron.factors import WholeFactor
 from tests.helpers.checks import count_calls
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import normal, seeded
@@ -18,14 +17,6 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 def calls(monkeypatch):
     monkeypatch.setattr(products, "onednn_is_quicker", lambda: True)
     return count_calls(monkeypatch, products, "onednn_linear")
-
-
-@pytest.mark.parametrize("vectors", [512, 1024 + 512 + 6])
-def test_a_wide_factor_sums_its_blocks_and_the_rest(vectors, calls):
-    x, factor = normal(vectors, 300), WholeFactor(1, 300, 300, torch.device("cpu"))
-    factor.add(x.float().view(1, 2, -1, 300))
-    assert_matches(factor.values[0].tril(), (x.T @ x).tril(), 1e-5)
-    assert calls
 
 
 def test_a_float32_posterior_matches_the_float64_one_with_its_gradients(calls):

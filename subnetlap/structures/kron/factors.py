@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ... import cpu
-from ...cpu.products import linear, suits_onednn
 from ...support.devices import CPU, convert_like
 from ...support.memory import require_memory
 from ...support.randomness import signs
@@ -21,8 +20,6 @@ from ..factorise import eigen
 from .basis import Basis
 
 _PANEL = 48  # rows of a triangle in one product
-_BLOCK = 512  # vectors in one product by oneDNN, which compiles a kernel for each shape
-_WIDE = 256  # the order from which that repays a transposed copy
 _SKETCH_SEED = 0  # saved sketches depend on it
 
 
@@ -88,11 +85,7 @@ class WholeFactor(Factor):
         if not x.is_floating_point():
             self.diagonal().add_(self._count(x))
             return
-        groups, order, _ = self.values.shape
-        if groups == 1 and order >= _WIDE and suits_onednn(x, x, x.numel() * order):
-            x = self._add_blocks(x.flatten(0, 2))[None, None]
-            if not x.numel():
-                return
+        order = self.values.shape[1]
         on_cpu = cpu.tuning_applies(x.device)
         # Long sets get a product each: that needs no copy, and a narrow one is quicker so.
         if x.shape[2] < 2 * order or x.shape[1] == 1:
@@ -106,19 +99,6 @@ class WholeFactor(Factor):
             product = x[..., start:stop].mT @ x[..., :stop]
             product = product.sum(dim=1) if x.shape[1] > 1 else product[:, 0]
             self.values[:, start:stop, :stop] += product.to(self.values.device)
-
-    def _add_blocks(self, vectors: Tensor) -> Tensor:
-        """Adds whole blocks of (vectors, order), and returns the rest."""
-        order = vectors.shape[1]
-        step = _WIDE // 2 * (1 + order // 1024)
-        for size in 2 * _BLOCK, _BLOCK:
-            while len(vectors) >= size:
-                block = vectors[:size].T.contiguous()
-                vectors = vectors[size:]
-                for start in range(0, order, step):
-                    stop = min(order, start + step)
-                    self.values[0, start:stop, :stop] += linear(block[start:stop], block[:stop])
-        return vectors
 
     def diagonal(self) -> Tensor:
         return self.values.diagonal(dim1=1, dim2=2)
