@@ -42,11 +42,6 @@ class ForwardFeatures(NamedTuple):
     spreads: Tensor  # as `Measurement.spreads`, of the last layer alone; NaN where it was not last
     layers: Tensor  # (examples, 1 or positions, layers, 3): two scores, and misread positions
 
-    @classmethod
-    def none(cls, f: Tensor) -> "ForwardFeatures":
-        """The features of examples with these outputs, where no layer is to be scored."""
-        return cls(f.new_zeros(len(f), 0), f.new_zeros(len(f), 0, 0, 3))
-
 
 class ForwardMeasurer:
     """Runs the examples once more, and compares what it sees with their rows."""
@@ -69,13 +64,14 @@ class ForwardMeasurer:
         layout: OutputLayout,
     ) -> ForwardFeatures:
         """Measure examples with folded outputs f. Without `rows`, nothing could be checked."""
-        if rows is None or not self.layers:
-            return ForwardFeatures.none(f)
         sandbox = self.session.sandbox
+        if rows is None:
+            self.layers = []  # for later examples too, so that all have features of one shape
+        if self.layers and not self._scorers:
+            self._prepare(batch.to(sandbox.device))
+        if rows is None or not self.layers:
+            return ForwardFeatures(f.new_zeros(len(f), 0), f.new_zeros(len(f), 0, 0, 3))
         batch = batch.to(sandbox.device)
-        if not self._scorers:
-            self._prepare(batch)
-            return self.measure(batch, rows, f, likelihood, layout)
         inputs = by_name(signature_of(sandbox.model).positional, *batch.arguments())
         real = guess_real(inputs, len(batch), ignored_masks(inputs, batch.tensors))
         real = self.state.output.mask_as_run(sandbox.model, real)

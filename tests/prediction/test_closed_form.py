@@ -12,7 +12,7 @@ import subnetlap as sl
 from subnetlap.prediction.closed_form import predictor
 from subnetlap.prediction.exact import ExactPredictor
 from tests.helpers.peak import peak_of
-from tests.helpers.problems.serving import Net, Poisson, Segmenter, fitted, head, log_softmax
+from tests.helpers.problems.serving import ByHand, Net, Poisson, Segmenter, fitted, head, log_softmax
 from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
 
 FIELDS = (
@@ -169,6 +169,49 @@ NOT_LAST = {
 def test_a_layer_that_only_looks_last(name, compare):
     model, x = NOT_LAST[name]().double(), normal(20, 4)
     assert compare(fitted(model, x, subnet=head(model)), x) == 20
+
+
+class StraightThrough(torch.autograd.Function):
+    """Has the derivative that its forward pass shows only where z is positive."""
+
+    @staticmethod
+    def forward(context, z):
+        return z.relu()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+def test_a_custom_derivative_that_the_first_example_does_not_show(compare):
+    model, x = Net(1).double(), normal(20, 4)
+    model.head.bias.data -= model(x).mean().item()
+    x = x[model(x)[:, 0].argsort(descending=True)]
+    model.tail = StraightThrough.apply
+    assert compare(fitted(model, x, "regression", head(model)), x) == 20
+
+
+class BiasIfShort(Net):
+    def forward(self, x):
+        bias = self.head.bias if x.shape[1] < 5 else None
+        return nn.functional.linear(self.body(x).tanh(), self.head.weight, bias)
+
+
+def test_an_input_that_skips_the_bias(compare):
+    model = BiasIfShort().double()
+    laplace = fitted(model, normal(8, 2, 4), "regression", head(model))
+    assert compare(laplace, normal(4, 2, 4)) == 0
+    assert compare(laplace, normal(4, 6, 4)) == 4
+
+
+@pytest.mark.parametrize("build", [Net, ByHand])
+def test_calibrating_with_a_few_shifted_examples(build, exact_examples):
+    model, x, y = build(), torch.randn(450, 4), torch.randint(3, (450,))
+    laplace = sl.fit(model, [(x[:50], y[:50])], "classification", head(model), structure="kron")
+    calibrated = laplace.calibrate([(x[50:], y[50:])], shifted=[(3 * x[:20], y[:20])])
+    has_bias_apart = build is ByHand
+    assert exact_examples["measure"] == [400 if has_bias_apart else 1, 20]
+    assert (calibrated._fitted.calibration.forward_only is not None) == has_bias_apart
 
 
 def test_what_the_closed_form_cannot_give(compare):

@@ -18,7 +18,6 @@ from .products import name_of, product_of
 from .reading import Reading
 from .tail import NotLastLayer
 
-_SEVERAL_LAYERS = "the subnet spans several layers"
 _MOST_LATER_LAYERS = 2  # of other heads, that may be called after the last layer
 
 
@@ -40,7 +39,7 @@ def find_last_layer(
 ) -> FoundLayer:
     """The layer that has all of `parts` and gives the outputs; or else NotLastLayer."""
     if len(parts) > 2:
-        raise NotLastLayer(_SEVERAL_LAYERS)
+        raise NotLastLayer("the subnet spans several layers")
     by_tensor = {id(sandbox.constants[part.position]): part for part in parts}
     reading = Reading([sandbox.constants[part.position] for part in parts])
     outputs = sandbox.run(example, reading.handle)
@@ -54,8 +53,6 @@ def find_last_layer(
     assert product is not None
     weight = by_tensor.get(id(product.weight))
     layer = LastLayer(product.form, weight, by_tensor.get(id(product.bias)))
-    if len(layer.parts) < len(parts):
-        raise NotLastLayer(_SEVERAL_LAYERS)
     units = layer.form.outputs
     in_order = layout.width == units
     if in_order and not are_plain_logits(trace, layout, units):

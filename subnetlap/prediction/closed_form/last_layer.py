@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...likelihoods.links.base import Link
 from ...model.layout import OutputLayout
+from ...novelty.features import is_flat
 from ...structures.kron.inputs import log_sizes
 from ...structures.last_layer.base import ClosedForm, LastLayer, OutputCovariances, Reads
 from ...support.buffers import Constants
@@ -37,9 +38,9 @@ class Moments(NamedTuple):
             return self.traces[priors]
         return self.variances[priors].diag_embed()
 
-    def layer_scores(self) -> Tensor | None:
-        """The layer's scores (batch, 1, 2) for novelty, if its input factor is known."""
-        if self.lengths is None:
+    def layer_scores(self, layout: OutputLayout) -> Tensor | None:
+        """The layer's scores (batch, 1, 2) for flat outputs' novelty, if its inputs are known."""
+        if self.lengths is None or not is_flat(layout):
             return None
         return log_sizes(self.lengths.reshape(self.variances.shape[1], 1, -1, 2).mean(dim=2))
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...data.batches import Batch
-from ...errors import SubnetlapError, TooLargeError
+from ...errors import SubnetlapError
 from ...jacobians.differentiator import Session
 from ...jacobians.planning.sizes import RowRequest
 from ...likelihoods.links.base import Link
@@ -23,12 +23,13 @@ from ...posterior.state import FitState
 from ...structures.base import Covariance
 from ...structures.last_layer.base import ClosedForm, FormSpec, Priors
 from ...structures.last_layer.forms import closed_form_of, priors_of
+from ...structures.last_layer.kron import layers_with_inputs
 from ...subnet import parts_of
 from ...support import budget
 from ...support.devices import is_out_of_memory, to_float64
 from ..bases import AllOutputs
 from ..exact import ExactPredictor
-from ..predictor import CovarianceRoom, Measurement, Predicted, Predictor, Wanted
+from ..predictor import CovarianceRoom, Measurement, Predicted, Wanted
 from .finding import find_last_layer
 from .last_layer import LastLayerReader, moments_suffice
 from .reading import Reading
@@ -43,13 +44,13 @@ _MOST_FACTORISED = 256  # a matrix of this order takes a few milliseconds
 
 # The set-up for `predict` lives as long as the posterior. Heads share a covariance, and its tables.
 _FORMS: WeakKeyDictionary[Covariance, dict[Hashable, ClosedForm]] = WeakKeyDictionary()
-_READERS: WeakKeyDictionary[FitState, dict[Hashable, LastLayerReader | None]] = WeakKeyDictionary()
+_READERS: WeakKeyDictionary[FitState, dict[FormSpec, LastLayerReader]] = WeakKeyDictionary()
 
 Result = TypeVar("Result", Predicted, Measurement)
 
 
 @dataclass(eq=False)
-class ClosedFormPredictor(Predictor):
+class ClosedFormPredictor(ExactPredictor):
     """Reads the variance off the last layer's inputs, once one example has matched the exact route.
 
     It leaves small groups to the exact predictor, and all examples from the first on for which the
@@ -72,39 +73,31 @@ class ClosedFormPredictor(Predictor):
         quadrature = wanted.quadrature(self.session.dtype)
         spec = self._spec(priors_for(self.state, self.calibration))
         readers = _READERS.setdefault(self.state, {})
+        forms = _FORMS.setdefault(self.state.covariance, {})
         for batch in groups:
             group = linearise(self.session, self.state.spec, batch)
             basis = AllOutputs.of(group, room, quadrature)
-            reader = None
+            reader = self._reader(group, spec, readers, forms)
             matrix_bytes = 0
-            if self._may_read(group):
-                if spec not in readers:
-                    forms = _FORMS.setdefault(self.state.covariance, {})
-                    readers[spec] = self._tried_reader(group, spec, forms)
-                reader = readers[spec]
-                if basis.keeps_covariance or not self.uses_calibrated_link(wanted):
-                    matrix_bytes = basis.request(row_bytes=0, priors=3).example_bytes
+            if basis.keeps_covariance or not self.uses_calibrated_link(wanted):
+                matrix_bytes = basis.request(row_bytes=0, priors=3).example_bytes
             read = partial(self._predicted, basis, wanted)
             as_decided = replace(wanted, covariance=basis.keeps_covariance)
-            fall_back = partial(self._exact().predict, wanted=as_decided)
+            fall_back = partial(super().predict, wanted=as_decided)
             yield from self._results(group, reader, matrix_bytes, read, fall_back)
 
     def measure(self, groups: Iterable[Batch], ridges: Tensor) -> Iterator[Measurement]:
+        # A weight apart from its bias is calibrated for `backward=False` too, which needs rows.
+        for layer in layers_with_inputs(self.state.covariance):
+            self._has_failed |= len(layer.positions) < len(self.session.parts)
         spec = self._spec(tuple((ridge, 1.0) for ridge in ridges.tolist()))
-        tried = None
+        fall_back = partial(super().measure, ridges=ridges)
+        readers: dict[FormSpec, LastLayerReader] = {}
         for batch in groups:
             group = linearise(self.session, self.state.spec, batch)
-            reader = None
-            if self._may_read(group):
-                tried = tried or self._tried_reader(group, spec, forms={})
-                reader = tried
-            self._has_failed |= tried is None
-            spread_bytes = 32 * len(ridges) * group.layout.positions * group.layout.width
-            fall_back = partial(self._exact().measure, ridges=ridges)
-            for result in self._results(group, reader, spread_bytes, self._measured, fall_back):
-                # Either all of the measurements have rows, or none has.
-                yield result if tried is None else result._replace(rows=None)
-                del result
+            reader = self._reader(group, spec, readers, forms={})
+            spread_bytes = 32 * len(ridges) * math.prod(group.layout.shape)
+            yield from self._results(group, reader, spread_bytes, self._measured, fall_back)
 
     def _results(
         self,
@@ -125,17 +118,14 @@ class ClosedFormPredictor(Predictor):
             chunk = group[start : start + step]
             try:
                 result = read(chunk, reader, self._guarded_pass(chunk))
-            except NotLastLayer:
-                break
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
+            except (NotLastLayer, RuntimeError) as error:
+                if isinstance(error, RuntimeError) and not is_out_of_memory(error):
                     raise
-                break  # the exact predictor knows how to go on with less
+                self._has_failed = True  # the exact predictor also knows how to use less memory
+                break
             yield result
-        else:
-            return
-        self._has_failed = True
-        yield from fall_back([group.batch[start:]])
+        if self._has_failed:
+            yield from fall_back([group.batch[start:]])
 
     def _predicted(
         self,
@@ -152,7 +142,7 @@ class ClosedFormPredictor(Predictor):
                 summary = summary._replace(by=self.calibration.adjustment)
         blocks = basis.blocks if basis.keeps_covariance else None
         fields = summary.fields(shown.trace.tensor, chunk.layout, shown, blocks=blocks)
-        _require_whole_rows(fields.get("covariance", fields["variance"]), chunk, reader, shown)
+        _require_no_nan(fields.get("covariance", fields["variance"]))
         return Predicted(chunk, fields)
 
     def _measured(
@@ -160,13 +150,13 @@ class ClosedFormPredictor(Predictor):
     ) -> Measurement:
         link = chunk.likelihood.link
         moments = reader(shown, chunk.layout, link)
-        _require_whole_rows(moments.traces, chunk, reader, shown)
+        _require_no_nan(moments.traces)
         outputs = chunk.layout.fold(shown.trace.tensor)
         return Measurement(
             group=chunk,
             outputs=outputs,
             spreads=moments.spreads(link).movedim(0, 2),
-            layer_scores=moments.layer_scores() if is_flat(chunk.layout) else None,
+            layer_scores=moments.layer_scores(chunk.layout),
             novelty_outputs=to_float64(outputs),
         )
 
@@ -176,6 +166,8 @@ class ClosedFormPredictor(Predictor):
         reading = Reading([session.sandbox.constants[part.position] for part in session.parts])
         outputs = session.sandbox.run(batch, reading.handle)
         shown = reading.tail.finish(outputs)
+        if reading.tail.skips_autograd:
+            raise NotLastLayer("a step after it may have another derivative than it shows")
         if is_flat(chunk.layout) and len(shown.rows) != len(batch):
             raise NotLastLayer("only a backward pass shows which of its positions count")
         if not session.examples_stand_alone(batch, outputs, session.profile(batch)):
@@ -184,49 +176,46 @@ class ClosedFormPredictor(Predictor):
             require_finite(outputs, batch)
         return shown._replace(trace=shown.trace._replace(tensor=outputs.detach()))
 
-    def _tried_reader(
-        self, group: Linearisation, spec: FormSpec, forms: dict[Hashable, ClosedForm]
+    def _reader(
+        self,
+        group: Linearisation,
+        spec: FormSpec,
+        readers: dict[FormSpec, LastLayerReader],
+        forms: dict[Hashable, ClosedForm],
     ) -> LastLayerReader | None:
-        """A reader that has given the exact spreads for the group's first example, if any has.
+        """The reader for a group, if the closed form suits it. New ones go into the two dicts."""
+        if not self.suits(self.session, group.likelihood.link, group.layout, group.batch):
+            return None
+        self._has_failed |= self.session.profile(group.batch).branches
+        if spec not in readers and not self._has_failed:
+            with suppress(SubnetlapError):  # the exact predictor says so again, if it matters
+                readers[spec] = self._checked_reader(group[:1], spec, forms)
+        self._has_failed |= spec not in readers
+        return None if self._has_failed else readers[spec]
 
-        That catches what a forward pass cannot see, such as a custom derivative.
-        """
-        example = group[:1]
+    def _checked_reader(
+        self, example: Linearisation, spec: FormSpec, forms: dict[Hashable, ClosedForm]
+    ) -> LastLayerReader:
+        """Make a reader, and see that it gives one example's exact spreads; or NotLastLayer."""
         batch = example.batch.to(self.session.device)
         parts = parts_of(self.state.subnet)
-        try:
-            found = find_last_layer(self.state, self.session.sandbox, batch, parts)
-            key = spec, found.layer.form
-            if key not in forms:
-                forms[key] = closed_form_of(self.state.covariance, found.layer, spec)
-            reader = found.reader(forms[key])
-            measured = self._measured(example, reader, self._guarded_pass(example))
-        except (NotLastLayer, TooLargeError):
-            return None
+        found = find_last_layer(self.state, self.session.sandbox, batch, parts)
+        key = spec, found.layer.form
+        if key not in forms:
+            forms[key] = closed_form_of(self.state.covariance, found.layer, spec)
+        reader = found.reader(forms[key])
+        measured = self._measured(example, reader, self._guarded_pass(example))
         ridges, scales = priors_of(self.state.covariance, spec)
-        with suppress(SubnetlapError):  # the exact predictor says so again, if it matters
-            (exact,) = self._exact().measure([example.batch], ridges)
-            exact_traces = _traces(exact) / scales
-            most = tolerance(self.session.profile(batch).rounding) * exact_traces.amax(dim=0)
-            if bool(((_traces(measured) - exact_traces).abs() <= most).all()):
-                return reader
-        return None
-
-    def _may_read(self, group: Linearisation) -> bool:
-        suits = self.suits(self.session, group.likelihood.link, group.layout, group.batch)
-        return suits and not self._has_failed and not self.session.profile(group.batch).branches
+        (exact,) = super().measure([example.batch], ridges)
+        exact_traces = _traces(exact) / scales
+        most = tolerance(self.session.profile(batch).rounding) * exact_traces.amax(dim=0)
+        if not bool(((_traces(measured) - exact_traces).abs() <= most).all()):
+            raise NotLastLayer("a backward pass gives other variances")
+        return reader
 
     def _spec(self, priors: Priors | None) -> FormSpec:
         most_bytes = budget.WEIGHT_COPIES.of(self.session.memory_limit)  # as no engine runs
-        return FormSpec(
-            priors=priors,
-            dtype=torch.float64,
-            most_bytes=most_bytes,
-            most_factorised=_MOST_FACTORISED,
-        )
-
-    def _exact(self) -> ExactPredictor:
-        return ExactPredictor(self.session, self.state, self.calibration)
+        return FormSpec(priors, torch.float64, most_bytes, most_factorised=_MOST_FACTORISED)
 
 
 def _traces(measured: Measurement) -> Tensor:
@@ -234,11 +223,7 @@ def _traces(measured: Measurement) -> Tensor:
     return measured.spreads[0].diagonal(dim1=2, dim2=3).sum(dim=2)
 
 
-def _require_whole_rows(
-    values: Tensor, chunk: Linearisation, reader: LastLayerReader, shown: LastLayerPass
-) -> None:
-    """Refuse the NaN that a reader gives where a position's outputs come from several rows."""
-    shape = chunk.layout.shape
-    has_units_last = shape[-1:] == (reader.units,) and chunk.layout.axis in (None, len(shape))
-    if not (has_units_last and shown.trace.places is None) and bool(values.isnan().any()):
-        raise NotLastLayer("some outputs that share a covariance come from several of its rows")
+def _require_no_nan(values: Tensor) -> None:
+    """A reader gives NaN where the outputs that share a covariance come from several rows."""
+    if bool(values.isnan().any()):
+        raise NotLastLayer("it gives no variance for some outputs")

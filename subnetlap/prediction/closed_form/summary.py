@@ -10,7 +10,7 @@ from ...likelihoods.links.base import Fields, Link
 from ...likelihoods.links.quadrature import Quadrature
 from ...model.layout import OutputLayout
 from ...novelty.combined import Novelty
-from ...novelty.features import NoveltyFeatures, as_field, is_flat, share_of_prior
+from ...novelty.features import NoveltyFeatures, as_field, share_of_prior
 from ...posterior.state import FitState
 from ...structures.last_layer.base import Priors
 from ...support.devices import to_float64
@@ -59,8 +59,8 @@ class Summary(NamedTuple):
         if self.novelty is None:
             novelty = self._uncalibrated_novelty(moments, layout, shown)
         else:
-            if layer_scores is None and is_flat(layout):
-                layer_scores = moments.layer_scores()
+            if layer_scores is None:
+                layer_scores = moments.layer_scores(layout)
             spreads = moments.traces[1:]
             features = NoveltyFeatures.of(self.likelihood, layout, f, spreads, layer_scores)
             novelty = self.novelty(features)
@@ -72,11 +72,11 @@ class Summary(NamedTuple):
     ) -> Tensor:
         """The last layer's score if one row of it gives all outputs, or the prior's share left."""
         assert self.reader is not None and shown is not None
-        has_one_row = is_flat(layout) and shown.rows.shape[0] == shown.trace.tensor.shape[0]
-        if has_one_row and layout.positions * layout.width == self.reader.units:
-            scores = moments.layer_scores()
-            if scores is not None:
-                return scores[:, 0, 0]
+        scores = moments.layer_scores(layout)
+        has_one_row = shown.rows.shape[0] == shown.trace.tensor.shape[0]
+        gives_all = layout.positions * layout.width == self.reader.units
+        if scores is not None and has_one_row and gives_all:
+            return scores[:, 0, 0]
         return share_of_prior(moments.traces[0], moments.traces[1], layout)
 
     def _linked(self, f: Tensor, moments: Moments, novelty: Tensor, layout: OutputLayout) -> Fields:

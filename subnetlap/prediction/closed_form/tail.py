@@ -33,6 +33,7 @@ class Tail:
         self.selected = selected
         self.product: Product | None = None
         self.is_curved = False  # whether the steps so far include one that is not affine
+        self.skips_autograd = False  # whether one hid from it, as a custom Function's steps do
         self._rows: Tensor | None = None
         self._traces: list[Trace] = []
         self._derived: list[Tensor] = []  # all that depends on the layer, traced or not
@@ -59,6 +60,7 @@ class Tail:
         results = tensors_in([result])
         if not results and not in_place:
             return
+        self.skips_autograd = self.skips_autograd or not torch.is_grad_enabled()
         if selected:
             starts = product is not None and self._start(product, selected, results[0])
             if not starts and not self._add_bias(name, selected[0], inputs, results):
@@ -81,11 +83,14 @@ class Tail:
         """What the pass showed; or NotLastLayer, if the layer does not give these outputs."""
         if self._other_use:
             raise NotLastLayer(f"its weights are also used by {self._other_use}")
-        if self._rows is None:
+        if self.product is None or self._rows is None:
             raise NotLastLayer("it is not called as a Linear or a convolution")
         trace = self._trace(outputs)
         if trace is None:
             raise NotLastLayer(f"{self._unknown_step or 'another layer'} comes after it")
+        used = tensors_in([self.product.weight, self.product.bias])
+        if len(_among(self.selected, used)) < len(self.selected):
+            raise NotLastLayer("it is called without one of the selected tensors")
         return LastLayerPass(self._rows, trace)
 
     def _start(self, product: Product, selected: list[Tensor], result: Tensor) -> bool:

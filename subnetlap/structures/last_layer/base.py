@@ -52,9 +52,7 @@ class LastLayer:
     def matrix_of(self, values: Tensor) -> Tensor:
         """Lay out (..., S) as (..., C, features), with zeros where nothing is selected."""
         flat = values.new_zeros(*values.shape[:-1], math.prod(self.shape))
-        for part in self.parts:
-            columns = part.to(values.device).columns
-            flat[..., self.places(part).to(values.device)] = values[..., columns]
+        flat[..., self.all_places().to(values.device)] = values
         return flat.unflatten(-1, self.shape)
 
 
@@ -66,15 +64,15 @@ class Reads(Enum):
     GAPS = auto()  # the first prior's variances, and `OutputCovariances.centred_total`
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class FormSpec:
     """What a closed form is to compute, and what making it may cost."""
 
     priors: Priors | None  # None stands for two: the posterior, and its prior alone
     dtype: torch.dtype  # of the model's Jacobians
-    reads: Reads = Reads.EVERYTHING
     most_bytes: float = math.inf  # of its tables
     most_factorised: float = math.inf  # the order of a matrix that nothing else has to factorise
+    reads: Reads = Reads.EVERYTHING
 
 
 class OutputCovariances(NamedTuple):
@@ -151,7 +149,6 @@ class ClosedForm(Constants, ABC):
     """The tables that turn a last layer's features into its results' covariances."""
 
     row_elements = 0  # of working memory, for each row of features
-    has_lengths = False  # whether it gives `OutputCovariances.lengths`
     reads = Reads.EVERYTHING
 
     @abstractmethod

@@ -51,7 +51,6 @@ def layers_with_inputs(covariance: Covariance) -> list[LayerInputs]:
 class KronForm(ClosedForm):
     """For a layer whose block is a Kronecker product. `priors` holds ridges, and then scales."""
 
-    has_lengths = True
     rotation: Tensor
     feature_weights: Tensor | None  # for what a sketched input factor leaves out
     gains: Tensor
@@ -96,7 +95,6 @@ class KronForm(ClosedForm):
 class WithLengths(ClosedForm):
     """For a weight whose bias has a block of its own. Its input factor still gives the lengths."""
 
-    has_lengths = True
 
     def __init__(self, whole: ClosedForm, weight: KronForm) -> None:
         super().__init__()
