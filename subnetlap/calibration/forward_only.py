@@ -4,7 +4,6 @@ The results take the places of the spreads and the layers' scores, so one search
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -156,10 +155,9 @@ def _has_same_inputs(block: Block, scorer: LayerScorer, uses: Sequence[Use]) -> 
         return all(use.is_convolution for use in uses)
     calls = [term.use for term in block.terms if not term.use.is_lookup]
     engines = [scorer.lengths(call.inputs(slice(None), None)[:, 0], axis=-1) for call in calls]
-    return all(any(map(partial(_are_close, use.lengths), engines)) for use in uses)
+    return all(_is_among(use.lengths, engines) for use in uses)
 
 
-def _are_close(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    return first.allclose(second.to(first.device), rtol=0.05, equal_nan=True)
+def _is_among(lengths: Tensor, candidates: Sequence[Tensor]) -> bool:
+    alike = [other.to(lengths.device) for other in candidates if other.shape == lengths.shape]
+    return any(lengths.allclose(other, rtol=0.05, equal_nan=True) for other in alike)

@@ -21,7 +21,7 @@ _LEAST_DEVIATION = 1e-3  # of a logarithm; below it lies rounding
 class Score(Constants, ABC):
     """One measurement that is higher for a less familiar input. Its units do not matter.
 
-    A score needs a `name`, a `weight` and `forward`. One with state also has `learn`, and takes
+    A score needs a `name` and `forward`. One with state also has `learn`, and takes
     that state as float64 tensors by keyword, which are then its attributes, and are saved, moved
     and exported with it.
     """
@@ -38,9 +38,9 @@ class Score(Constants, ABC):
         return True
 
     @classmethod
-    @abstractmethod
     def weight(cls, features: NoveltyFeatures) -> float:
         """Its weight in a new calibration, once standardised. At 0 only older files have it."""
+        return 1.0
 
     @abstractmethod
     def forward(self, features: NoveltyFeatures) -> Tensor:

@@ -15,10 +15,6 @@ class LastLayerInputs(Score):
     def applies(cls, features: NoveltyFeatures) -> bool:
         return features.has_layers
 
-    @classmethod
-    def weight(cls, features: NoveltyFeatures) -> float:
-        return 1.0
-
     def forward(self, features: NoveltyFeatures) -> Tensor:
         return features.layers[:, -1, 0]
 

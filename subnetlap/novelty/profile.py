@@ -101,10 +101,6 @@ class LayerProfile(_ProfileDistance):
     def applies(cls, features: NoveltyFeatures) -> bool:
         return features.has_layers
 
-    @classmethod
-    def weight(cls, features: NoveltyFeatures) -> float:
-        return 1.0
-
     @staticmethod
     def _profile(features: NoveltyFeatures) -> Tensor:
         return torch.cat([features.layers.flatten(1), features.outputs], dim=1)

@@ -12,6 +12,7 @@ from ..likelihoods.joined import naming_head
 from ..model.fingerprint import Fingerprint
 from ..model.isolation import modules_restored
 from ..model.pairs import sides_of
+from ..prediction.closed_form.tail import NotLastLayer
 from ..support.lock import locked
 from ..support.modes import own_modes
 from ..types import Inputs
@@ -52,7 +53,10 @@ def _module_of(fitted: Fitted, backward: bool, example: Inputs | None) -> Served
     model = fitted.differentiator.model
     with own_modes(), locked():
         with fitted.session():  # the one check that the model is still that of the fit
-            call = _example_call(fitted, example)
+            if example is None:
+                call = _made_up_call(fitted)
+            else:
+                call = next(fitted.inputs(example, "Serve"))[:2].arguments()
         originals = list(chain(model.parameters(), model.buffers()))
         general = GeneralModule(private_copy(model), fitted)
         try:
@@ -71,19 +75,13 @@ def _module_of(fitted: Fitted, backward: bool, example: Inputs | None) -> Served
             profiles = fitted.differentiator.findings.profiles.values()
             has_branched = any(profile.branches for profile in profiles)
             return traceable_module(general, batch, backward=backward, has_branched=has_branched)
-        except NotTraceable as reason:
+        except (NotTraceable, NotLastLayer) as reason:
             if not backward:
                 raise UnsupportedModelError(
                     f"backward=False is not possible, as {reason}."
                 ) from None
             general.reason = str(reason)
             return general
-
-
-def _example_call(fitted: Fitted, example: Inputs | None) -> Arguments | None:
-    if example is None:
-        return _made_up_call(fitted)
-    return next(fitted.inputs(example, "Serve"))[:2].arguments()
 
 
 def _made_up_call(fitted: Fitted) -> Arguments | None:

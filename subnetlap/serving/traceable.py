@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,8 @@ from ..model.layout import OutputLayout
 from ..model.signature import signature_of
 from ..novelty.combined import Novelty
 from ..posterior.state import FitState
+from ..prediction.calibration import Calibration
+from ..prediction.closed_form.calibration import ForwardOnly
 from ..prediction.closed_form.last_layer import LastLayerReader
 from ..prediction.closed_form.layer_scores import LayerScorer
 from ..prediction.closed_form.reading import Reading, by_name
@@ -33,13 +34,6 @@ from ..support.torch_internals import own_children, own_parameters
 from .base import FIELDS, ServedModule
 
 
-class Calibrated(NamedTuple):
-    """What a module takes from a calibration."""
-
-    adjustment: Adjustment
-    novelty: Novelty
-
-
 class SummaryTensors(Constants):
     """Holds all that a `Summary` reads, so that it moves with a module and is in its state dict."""
 
@@ -49,7 +43,7 @@ class SummaryTensors(Constants):
         self,
         likelihood: FoldedLikelihood,
         reader: LastLayerReader | None,
-        calibrated: Calibrated | None,
+        calibrated: Calibration | ForwardOnly | None,
         points: Tensor | None,
         device: torch.device,
     ) -> None:
@@ -69,9 +63,7 @@ class SummaryTensors(Constants):
         tensors = {name: getattr(self, name) for name in self.link_names}
         link = self.likelihood.link.with_tensors(tensors)
         if self.novelty is None:
-            plain = Quadrature(
-                torch.float64, may_wait=False, probs_alone=True, kept_points=self.points
-            )
+            plain = Quadrature(torch.float64, may_wait=False, kept_points=self.points)
             return Summary(self.likelihood, link, plain, None, self.reader)
         adjustment = Adjustment(*self.adjustment.numbers)
         return Summary(self.likelihood, link, adjustment, self.novelty, self.reader)

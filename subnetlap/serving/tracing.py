@@ -1,7 +1,5 @@
 """Making the module that is plain tensor code, and checking it against the exact predictor."""
 
-from functools import partial
-
 import torch
 from torch import nn
 
@@ -31,7 +29,7 @@ from ..support.devices import CPU
 from .base import FIELDS
 from .copying import private_copy
 from .general import GeneralModule
-from .traceable import Calibrated, SummaryTensors, TraceableModule
+from .traceable import SummaryTensors, TraceableModule
 
 _MOVED = "its mean has moved, and the model's weights cannot stand for that"
 
@@ -46,17 +44,15 @@ def traceable_module(
     """The tensor code for a last layer, or else, if `backward` is false, for Kronecker layers.
 
     `has_branched` says that the model was seen to branch on some other input than the `example`.
+    Raises NotTraceable or NotLastLayer, whose message says why there is none.
     """
     try:
         return _of_last_layer(general.fitted, example, has_branched)
     except (NotTraceable, NotLastLayer) as reason:
         if backward:
-            raise NotTraceable(str(reason)) from None
+            raise
         why_not_last = str(reason)
-    try:
-        module = _of_layers(general.fitted, example, why_not_last)
-    except NotLastLayer as reason:
-        raise NotTraceable(str(reason)) from None
+    module = _of_layers(general.fitted, example, why_not_last)
     args, kwargs = example.arguments()
     _require_agreement(module, example, {"mean": general(*args, **kwargs)["mean"]})
     return module
@@ -88,13 +84,10 @@ def _of_last_layer(fitted: Fitted, example: Batch, has_branched: bool) -> Tracea
     except TooLargeError:
         raise NotTraceable("the last layer's closed form does not fit in memory") from None
     device = state.covariance.device
-    calibrated = None
     points = None
-    if calibration is not None:
-        calibrated = Calibrated(calibration.adjustment, calibration.novelty)
-    elif isinstance(link, ClassLink):
+    if calibration is None and isinstance(link, ClassLink):
         points = Quadrature(session.dtype).points(layout.width, device)
-    summary = SummaryTensors(state.likelihood, reader, calibrated, points, device)
+    summary = SummaryTensors(state.likelihood, reader, calibration, points, device)
     model = _at_mean(fitted.differentiator.model, state, found)
     last = [part.position for part in found.layer.parts]
     names = [name for name in FIELDS if name in pieces[0]]
@@ -141,8 +134,7 @@ def _of_layers(fitted: Fitted, example: Batch, why_not_last: str) -> TraceableMo
         scorers = {at: LayerScorer(layers[at], session.dtype, devices[at]) for at in tuned.layers}
     likelihood = state.likelihood.at_noise_factor(tuned.noise)
     _require_moments_suffice(likelihood.link, layout)
-    calibrated = Calibrated(tuned.adjustment, tuned.novelty)
-    summary = SummaryTensors(likelihood, reader, calibrated, None, state.covariance.device)
+    summary = SummaryTensors(likelihood, reader, tuned, None, state.covariance.device)
     model = fitted.differentiator.model
     return TraceableModule(model, state, summary, last, scorers, example=example, layout=layout)
 
@@ -192,8 +184,8 @@ def _require_agreement(module: nn.Module, example: Batch, wanted: Fields) -> Non
                 exact = values.to(CPU).double()
                 size = float(exact.nan_to_num(0, 0, 0).abs().max()) + 10 * (name == "novelty")
                 most = tolerance(rounding) * size
-                is_close = partial(served.allclose, rtol=0, equal_nan=True)
-                if served.shape != exact.shape or not is_close(exact, atol=most):
+                fits = served.shape == exact.shape
+                if not (fits and served.allclose(exact, rtol=0, atol=most, equal_nan=True)):
                     raise NotTraceable(
                         f"a forward pass alone gave another {name} than predict on an example"
                     )

@@ -12,7 +12,15 @@ import subnetlap as sl
 from subnetlap.prediction.closed_form import predictor
 from subnetlap.prediction.exact import ExactPredictor
 from tests.helpers.peak import peak_of
-from tests.helpers.problems.serving import ByHand, Net, Poisson, Segmenter, fitted, head, log_softmax
+from tests.helpers.problems.serving import (
+    ByHand,
+    Net,
+    Poisson,
+    Segmenter,
+    fitted,
+    head,
+    log_softmax,
+)
 from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
 
 FIELDS = (

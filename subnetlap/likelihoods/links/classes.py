@@ -43,7 +43,7 @@ class ClassLink(Link, ABC):
     def predict(
         self, f: Tensor, covariance: Tensor, layout: OutputLayout, quadrature: Quadrature
     ) -> Fields:
-        if quadrature.probs_alone:
+        if quadrature.kept_points is not None:  # a served module, which reports no entropy
             probs = mean_softmax(*self._gaussian(f, covariance, quadrature))
             return {"probs": layout.unfold(probs[:, : layout.width].reshape(f.shape))}
         log_probs, information = self._average(f, covariance, quadrature, entropy=True)

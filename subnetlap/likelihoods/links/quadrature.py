@@ -25,7 +25,6 @@ class Quadrature:
     samples: int | None = None
     seed: int = 0
     may_wait: bool = True  # for a device, to see whether a root needs mending
-    probs_alone: bool = False  # whether a link of classes may leave out the entropies
     kept_points: Tensor | None = None  # a module's, as a traced program cannot make any
     _points: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 

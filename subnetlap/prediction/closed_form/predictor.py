@@ -121,11 +121,12 @@ class ClosedFormPredictor(ExactPredictor):
             except (NotLastLayer, RuntimeError) as error:
                 if isinstance(error, RuntimeError) and not is_out_of_memory(error):
                     raise
-                self._has_failed = True  # the exact predictor also knows how to use less memory
-                break
+                break  # the exact predictor also knows how to use less memory
             yield result
-        if self._has_failed:
-            yield from fall_back([group.batch[start:]])
+        else:
+            return
+        self._has_failed = True
+        yield from fall_back([group.batch[start:]])
 
     def _predicted(
         self,

@@ -95,7 +95,6 @@ class KronForm(ClosedForm):
 class WithLengths(ClosedForm):
     """For a weight whose bias has a block of its own. Its input factor still gives the lengths."""
 
-
     def __init__(self, whole: ClosedForm, weight: KronForm) -> None:
         super().__init__()
         self.whole = whole
