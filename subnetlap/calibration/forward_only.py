@@ -14,7 +14,6 @@ from ..data.padding import guess_real, ignored_masks
 from ..jacobians.differentiator import Session
 from ..jacobians.outer import OuterProducts
 from ..jacobians.rows import Block, Rows
-from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout
 from ..model.signature import signature_of
 from ..novelty.features import is_flat
@@ -24,6 +23,7 @@ from ..prediction.closed_form.last_layer import LastLayerReader, Moments
 from ..prediction.closed_form.layer_scores import LayerScorer, Use
 from ..prediction.closed_form.reading import Reading, by_name
 from ..prediction.closed_form.tail import NotLastLayer
+from ..prediction.predictor import Measurement
 from ..structures.kron.inputs import log_sizes
 from ..structures.last_layer.base import FormSpec
 from ..structures.last_layer.forms import closed_form_of
@@ -54,30 +54,27 @@ class ForwardMeasurer:
         self._reader: LastLayerReader | None = None
         self._scorers: list[tuple[Tensor, LayerScorer]] = []  # with their layers' weights
 
-    def measure(
-        self,
-        batch: Batch,
-        rows: Rows | None,
-        f: Tensor,
-        likelihood: FoldedLikelihood,
-        layout: OutputLayout,
-    ) -> ForwardFeatures:
-        """Measure examples with folded outputs f. Without `rows`, nothing could be checked."""
-        sandbox = self.session.sandbox
+    def measure(self, measurement: Measurement) -> ForwardFeatures:
+        """Measure the same examples. Where they have no rows, nothing could be checked."""
+        group = measurement.group
+        rows = measurement.rows
+        f = to_float64(measurement.outputs)
         if rows is None:
             self.layers = []  # for later examples too, so that all have features of one shape
         if self.layers and not self._scorers:
-            self._prepare(batch.to(sandbox.device))
+            self._prepare(group.batch[:2].to(self.session.device))
         if rows is None or not self.layers:
             return ForwardFeatures(f.new_zeros(len(f), 0), f.new_zeros(len(f), 0, 0, 3))
-        batch = batch.to(sandbox.device)
+        sandbox = self.session.sandbox
+        batch = group.batch.to(sandbox.device)
         inputs = by_name(signature_of(sandbox.model).positional, *batch.arguments())
         real = guess_real(inputs, len(batch), ignored_masks(inputs, batch.tensors))
         real = self.state.output.mask_as_run(sandbox.model, real)
         last = [sandbox.constants[position] for position in self.last_positions]
         reading = Reading(last, self._scorers, examples=len(batch), real=real)
         outputs = sandbox.run(batch, reading.handle)
-        link = likelihood.link
+        link = group.likelihood.link
+        layout = group.layout
         spreads = Moments.of_certain(f, len(self.ridges)).spreads(link)
         if self._reader is not None:
             try:
@@ -88,7 +85,7 @@ class ForwardMeasurer:
 
     def _prepare(self, batch: Batch) -> None:
         session = self.session
-        found = last_among(self.state, session.sandbox, batch[:2], self.layers)
+        found = last_among(self.state, session.sandbox, batch, self.layers)
         if found is not None and len(found.layer.parts) == len(session.parts):
             self.layers = []  # a last layer alone needs no backward pass as it is
         elif found is not None:

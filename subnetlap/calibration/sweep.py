@@ -189,9 +189,7 @@ class Sweep(Strategy[Measured]):
         """What the sample keeps of a measurement, with what a forward pass alone shows."""
         group = measurement.group
         f = to_float64(measurement.outputs)
-        forward = self._forward.measure(
-            group.batch, measurement.rows, f, group.likelihood, group.layout
-        )
+        forward = self._forward.measure(measurement)
         layers = measurement.layer_scores
         columns = {
             "y": send(group.y, f.device),

@@ -57,18 +57,20 @@ class Trace(NamedTuple):
 
 
 def follow(trace: Trace, name: str, args: Args, kwargs: Kwargs, result: object) -> list[Trace]:
-    """The traces of a function's results, if it is a known step. One of `args` has `trace`."""
+    """The traces of a function's results, or none for an unknown step. An arg has `trace`."""
     comes_first = args[0] is trace.tensor
-    is_open = trace.log_softmax_axis is None
-    if comes_first and is_open and name in _REARRANGE:
+    is_normalised = trace.log_softmax_axis is not None  # then only copies and casts may follow
+    if comes_first and not is_normalised and name in _REARRANGE:
         return _rearranged(trace, name, args[1:], kwargs, result)
     if not isinstance(result, Tensor) or not result.is_floating_point():
         return []
     keeps_shape = result.shape == trace.tensor.shape
+    if is_normalised and not keeps_shape:
+        return []
     is_idle_dropout = name == "dropout" and kwargs.get("training") is False
-    if comes_first and (name in _KEEP_ORDER or is_idle_dropout) and (is_open or keeps_shape):
+    if comes_first and (name in _KEEP_ORDER or is_idle_dropout):
         return [_reshaped(trace, result)]
-    if not (is_open and keeps_shape):
+    if is_normalised or not keeps_shape:
         return []
     if comes_first and name == "log_softmax":
         axis = args[1] if len(args) > 1 else kwargs.get("dim")
@@ -103,6 +105,8 @@ def _reshaped(trace: Trace, result: Tensor) -> Trace:
 
 
 def _rearranged(trace: Trace, name: str, args: Args, kwargs: Kwargs, result: object) -> list[Trace]:
+    """Move the places and the slopes just as the step moved the entries."""
+
     def alike(values: Tensor) -> list[Tensor]:
         if "getitem" in name:
             return [values[args[0]]]

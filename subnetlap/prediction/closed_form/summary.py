@@ -23,7 +23,8 @@ class Summary(NamedTuple):
     """Puts together the variance, then novelty, then the link.
 
     With a `novelty`, the reader's priors are the posterior's and the two that novelty compares.
-    Without, they are the posterior's and the prior alone.
+    Without, they are the posterior's and the prior alone, and novelty is the last layer's own score
+    or else the share of the prior's variance that is left.
     """
 
     likelihood: FoldedLikelihood
@@ -56,28 +57,24 @@ class Summary(NamedTuple):
             fields["variance"] = layout.unfold(moments.variances[0])
             if blocks is not None:
                 fields["covariance"] = _covariance(self.reader, shown, moments, blocks)
-        if self.novelty is None:
-            novelty = self._uncalibrated_novelty(moments, layout, shown)
-        else:
-            if layer_scores is None:
-                layer_scores = moments.layer_scores(layout)
+        if layer_scores is None:
+            layer_scores = moments.layer_scores(layout)
+        if self.novelty is not None:
             spreads = moments.traces[1:]
             features = NoveltyFeatures.of(self.likelihood, layout, f, spreads, layer_scores)
             novelty = self.novelty(features)
+        elif layer_scores is not None and self._has_one_row(shown, layout):
+            novelty = layer_scores[:, 0, 0]
+        else:
+            novelty = share_of_prior(moments.traces[0], moments.traces[1], layout)
         linked = self._linked(f, moments, novelty, layout)
         return {**fields, **linked, "novelty": as_field(novelty, layout)}
 
-    def _uncalibrated_novelty(
-        self, moments: Moments, layout: OutputLayout, shown: LastLayerPass | None
-    ) -> Tensor:
-        """The last layer's score if one row of it gives all outputs, or the prior's share left."""
+    def _has_one_row(self, shown: LastLayerPass | None, layout: OutputLayout) -> bool:
+        """Whether an example's outputs are the results of just one row of the last layer."""
         assert self.reader is not None and shown is not None
-        scores = moments.layer_scores(layout)
-        has_one_row = shown.rows.shape[0] == shown.trace.tensor.shape[0]
-        gives_all = layout.positions * layout.width == self.reader.units
-        if scores is not None and has_one_row and gives_all:
-            return scores[:, 0, 0]
-        return share_of_prior(moments.traces[0], moments.traces[1], layout)
+        has_all_units = layout.positions * layout.width == self.reader.units
+        return has_all_units and shown.rows.shape[0] == shown.trace.tensor.shape[0]
 
     def _linked(self, f: Tensor, moments: Moments, novelty: Tensor, layout: OutputLayout) -> Fields:
         if isinstance(self.by, Adjustment):
