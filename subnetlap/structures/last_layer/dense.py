@@ -1,5 +1,7 @@
 """A last layer's covariances under independent weights, a dense precision, or stored rows."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +15,15 @@ _MOST_PADDING = 4  # times the selected entries, up to which each unit gets a ta
 _SMALL_TABLE = 2**20  # elements, up to which a table stays in float64
 
 
+def times_each(features: Tensor, tables: Tensor) -> Tensor:
+    """Multiply by each table, to (tables, n, m). One wide product would leave threads idle."""
+    return torch.bmm(features.to(tables.dtype).expand(tables.shape[0], -1, -1), tables)
+
+
 class _JacobianProduct(Constants):
     """J · M, (n, C, m), for a fixed M (count, m). Each column of J has one feature at one unit."""
 
-    inputs: Tensor  # the feature of each row of the table
+    inputs: Tensor | None  # the feature of each row of the table; None if every unit has them all
     table: Tensor
     owners: Tensor | None  # (C, count): which rows are each unit's, if all share one table
 
@@ -31,7 +38,9 @@ class _JacobianProduct(Constants):
         units = places // width
         inputs = places % width
         table = matrix[order.to(device)]
-        if unit_count * longest <= _MOST_PADDING * len(places):
+        if len(places) == math.prod(layer.shape):
+            self.keep(inputs=None, table=table.unflatten(0, layer.shape), owners=None)
+        elif unit_count * longest <= _MOST_PADDING * len(places):
             starts = (sizes.cumsum(0) - sizes).to(device)
             slots = units, torch.arange(len(units), device=device) - starts[units]
             table = table.new_zeros(unit_count, longest, table.shape[1]).index_put_(slots, table)
@@ -42,6 +51,8 @@ class _JacobianProduct(Constants):
             self.keep(inputs=inputs, table=table, owners=owners.to(table.dtype))
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.inputs is None:
+            return times_each(features, self.table).transpose(0, 1).double()
         picked = features.to(self.table.dtype)[:, self.inputs]
         if self.owners is not None:
             return ((picked.unsqueeze(1) * self.owners) @ self.table).double()

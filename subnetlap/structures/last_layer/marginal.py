@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .base import ClosedForm, FormSpec, LastLayer, OutputCovariances, Reads
+from .dense import times_each
 
 _FEWEST_WEIGHTS = 1500  # below them the table is read too soon to matter
 
@@ -39,9 +40,7 @@ class MarginalForm(ClosedForm):
         return reads is not Reads.EVERYTHING and is_large and 3 < units <= layer.form.inputs
 
     def forward(self, features: Tensor) -> OutputCovariances:
-        # A product for each root, as one wide product would leave threads idle.
-        copies = features.to(self.roots.dtype).expand(self.roots.shape[0], -1, -1)
-        forms = torch.bmm(copies, self.roots).double().square().sum(dim=2)
+        forms = times_each(features, self.roots).double().square().sum(dim=2)
         if self.reads is Reads.VARIANCES:
             return OutputCovariances(forms.unflatten(0, (-1, self.units)).mT)
         return OutputCovariances(forms[: self.units].T[None], centred_total=forms[self.units :])
