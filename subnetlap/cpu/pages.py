@@ -1,8 +1,9 @@
-"""Zeros whose pages the operating system provides only when they are written to."""
+"""Sparing a CPU page faults, which can cost more than the arithmetic."""
 
 import math
 import mmap
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,6 +11,17 @@ from torch import Tensor
 from .. import cpu
 
 _LEAST_BYTES = 2**22
+
+
+@cache
+def reuse_freed_memory(device: torch.device) -> None:
+    """Make glibc keep large freed blocks, so that each chunk need not fault its pages in again.
+
+    It keeps blocks up to the largest that it has freed so far, to at most 32 MiB. This one is never
+    touched, so it costs nothing.
+    """
+    if cpu.tuning_applies(device):
+        torch.empty(31 * 2**20, dtype=torch.uint8, device=device)
 
 
 def mostly_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

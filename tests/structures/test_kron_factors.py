@@ -209,6 +209,7 @@ def test_the_cpu_shortcuts_change_no_factor():
     wanted = fit(model, [(x, y)]).predict(x[:4]).covariance
     with Operations() as operations:
         laplace = fit(model.float(), [(x.float(), y)])
+    assert operations.named("addcmul")  # BatchNorm's shortcut
     images = [each.inputs[0] for each in operations.named("convolution")]
     channels = {batch.shape[1] for batch in images if len(batch) > 4}  # the guards take fewer
     assert channels == {3}, "the convolution on the tiny map runs as a matrix"

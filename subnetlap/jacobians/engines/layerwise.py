@@ -70,14 +70,21 @@ class Recording:
         self.uncovered = coverage.faults(leaves, positions, excused=is_single)  # they get no block
 
     def blocks(
-        self, directions: Directions, width: int = 1, count_positions: bool = False
+        self,
+        directions: Directions,
+        width: int = 1,
+        count_positions: bool = False,
+        norms: dict[TappedOutput, Tensor] | None = None,
     ) -> dict[int, Block]:
         """The blocks, by position, of the tensors that the outputs depend on.
 
-        `width` directions go through a backward pass at once.
+        `width` directions go through a backward pass at once. For one direction, the same pass can
+        fill `norms` with its `cotangent_norms`.
         """
 
         def visit(tapped: TappedOutput, cotangent: Tensor) -> list[Tensor | None]:
+            if norms is not None:
+                norms[tapped] = self._norms(cotangent)
             direct = [use.reading(cotangent) for use in tapped.direct]
             return [*direct, *tapped.derived_readings(cotangent)]
 
@@ -91,10 +98,13 @@ class Recording:
         norms = {}
 
         def visit(tapped: TappedOutput, cotangent: Tensor) -> None:
-            norms[tapped] = widen(cotangent).reshape(len(self.batch), -1).abs().sum(dim=1)
+            norms[tapped] = self._norms(cotangent)
 
         self._read(visit, self.uses, direction)
         return norms
+
+    def _norms(self, cotangent: Tensor) -> Tensor:
+        return widen(cotangent).reshape(len(self.batch), -1).abs().sum(dim=1)
 
     def _real_positions(self, directions: Directions) -> CountedPositions:
         """For each whole layer's use, the positions (examples, T) that some target depends on."""

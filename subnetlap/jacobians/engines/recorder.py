@@ -184,7 +184,8 @@ class Recorder:
     ) -> Reducer:
         # A rule's closure lives in the graph, so it must not hold the activations.
         stand_in = output.new_empty(()).expand(output.shape)
-        call = LayerCall(dict(arguments), stand_in, part, self._examples, by_layer)
+        channels_last = output.stride()[1:2] == (1,)
+        call = LayerCall(dict(arguments), stand_in, part, self._examples, by_layer, channels_last)
         with torch.set_grad_enabled(self.differentiable):
             reducer = rule(call)
         call.arguments.clear()

@@ -1,15 +1,19 @@
 """The attribution guard: row b of each layer's cotangent belongs to example b."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...support.devices import send
 from ..engines.layerwise import Recording
+from ..engines.recorder import TappedOutput
 from .agreement import random_direction
 from .faults import Faults, failures_as_faults, faults_for
+
+_Norms = Mapping[TappedOutput, Tensor]
 
 
 class AttributionGuard:
@@ -29,13 +33,13 @@ class AttributionGuard:
             self.check(replace(recording, batch=recording.batch[:2], differentiable=False))
         return {} if _key(recording) in self._passed else self.check(recording)
 
-    def check(self, recording: Recording) -> Faults:
-        """The tensors that fail. With one example, none can."""
+    def check(self, recording: Recording, norms: _Norms | None = None) -> Faults:
+        """The tensors that fail. `norms` are the cotangents' for `random_direction`, if known."""
         if len(recording.batch) == 1:
             return {}
         faults: Faults = {}
         with failures_as_faults(recording.parts, faults):
-            misplaced, conclusive = _scale_each_example(recording)
+            misplaced, conclusive = _scale_each_example(recording, norms)
             faults |= misplaced
             if conclusive and not faults and not recording.uncovered:
                 self._passed.add(_key(recording))
@@ -46,7 +50,7 @@ def _key(recording: Recording) -> Hashable:
     return recording.batch.form, recording.graph.signature
 
 
-def _scale_each_example(recording: Recording) -> tuple[Faults, bool]:
+def _scale_each_example(recording: Recording, norms: _Norms | None) -> tuple[Faults, bool]:
     """Scaling one example's direction must scale that row of every cotangent alike.
 
     The scales are powers of two, which rounding leaves exact. The flag says whether that showed
@@ -58,7 +62,7 @@ def _scale_each_example(recording: Recording) -> tuple[Faults, bool]:
     exponents = np.random.default_rng(examples).permutation(examples) * 7 % (2 * most + 1) - most
     scales = send(torch.from_numpy(2.0**exponents).to(outputs.dtype), outputs.device)
     direction = random_direction(outputs)
-    norms = recording.cotangent_norms(direction)
+    norms = norms or recording.cotangent_norms(direction)
     scaled = recording.cotangent_norms(direction.scaled(scales))
     tolerance = 1e-3 if torch.finfo(outputs.dtype).bits > 16 else 0.1
     flags = []

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...cpu.convolutions import Shortcuts
+from ...cpu.pages import reuse_freed_memory
 from ...data.batches import Batch
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
@@ -56,6 +57,8 @@ class Planner:
         self.dtype = at_least_float32(sandbox.constants[parts[0].position].dtype)  # of the rows
         self._limit = memory_limit  # halves when the device runs out all the same
         self._shortcuts = Shortcuts(sandbox, budget.WEIGHT_COPIES.of(memory_limit))
+        if findings.by_layer:
+            reuse_freed_memory(sandbox.device)
 
     def plan(
         self, group: Batch, request: RowRequest, single: SingleExamplePass | None = None

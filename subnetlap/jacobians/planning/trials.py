@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...model.interceptor import Handler
 from ...subnet import TensorPart
@@ -12,6 +13,7 @@ from ..directions import Directions
 from ..engines.forward import forward_mode
 from ..engines.functional import functional_rows
 from ..engines.layerwise import Recording
+from ..engines.recorder import TappedOutput
 from ..guards.agreement import MISMATCH, AutogradReference
 from ..guards.attribution import AttributionGuard
 from ..guards.faults import Faults, failures_as_faults, faults_for
@@ -128,8 +130,9 @@ class EngineTrials:
         faults: Faults = {}
         misplaced: Faults = {}
         with failures_as_faults(recording.parts, faults):
-            blocks = recording.blocks(reference.direction)
-            misplaced = self._attribution.check(recording)
+            norms: dict[TappedOutput, Tensor] = {}
+            blocks = recording.blocks(reference.direction, norms=norms)
+            misplaced = self._attribution.check(recording, None if recording.uncovered else norms)
             for part in recording.parts:
                 block = blocks.get(part.position)
                 if part.position not in misplaced and not reference.agrees(part, block):

@@ -79,15 +79,27 @@ def _gather_first(
     # Which pixel each selected entry reads at each position, counting from 1 so that padding is 0.
     pixels = torch.arange(1, math.prod(size) + 1, device=units.device).view(1, 1, *size)
     entries: tuple[EllipsisType | Tensor, ...] = (..., *offsets)
-    table = geometry.windows(pixels, grid)[0, 0][entries].flatten(0, -2).T
+    table = geometry.windows(pixels, grid)[0, 0][entries].flatten(0, -2)
+    # Keep to the output's memory order, so that no cotangent needs a transpose.
+    if not call.channels_last:
+        table = table.T
+        channels = channels[:, None]
     outside = table == 0
-    index = (table - 1).clamp(min=0) + channels[:, None] * math.prod(size)
+    table = (table - 1).clamp(min=0)
 
     def wide(tensor: Tensor) -> Tensor:
+        if tensor.stride(1) == 1:
+            index = table * tensor.shape[1] + channels
+            tensor = tensor.movedim(1, -1)
+        else:
+            index = table + channels * math.prod(size)
         patches = take(tensor.flatten(1), index.flatten()).unflatten(1, index.shape)
-        return widen(patches.masked_fill_(outside, 0)).mT
+        patches = widen(patches.masked_fill_(outside, 0))
+        return patches if call.channels_last else patches.mT
 
     def narrow(tensor: Tensor) -> Tensor:
+        if tensor.stride(1) == 1:
+            return widen(take(tensor.movedim(1, -1).flatten(1, -2), units))
         return widen(tensor.flatten(2).index_select(1, units).mT)
 
     def pair(patches: Tensor, values: Tensor) -> Tensor:
@@ -107,7 +119,7 @@ def _multiply_first(call: LayerCall, geometry: Geometry, grid: Sequence[int]) ->
 
     def wide(tensor: Tensor) -> Tensor:
         view = geometry.windows(tensor, grid)
-        if len(view) != call.examples:
+        if call.channels_last or len(view) != call.examples:
             return by_group(view)
         # With the positions innermost, the copy moves whole lines of the input.
         view = view.movedim(tuple(range(2, 2 + len(grid))), tuple(range(-len(grid), 0)))

@@ -21,6 +21,7 @@ class LayerCall:
     part: TensorPart
     examples: int
     by_layer: bool  # whether whole weights' rows are wanted as outer products
+    channels_last: bool = False  # whether the output has axis 1 innermost in memory
 
     @property
     def wants_layer(self) -> bool:
