@@ -21,7 +21,7 @@ from ..support.devices import CPU
 from ..types import FilePath
 
 FORMAT = "subnetlap"
-VERSION = 2  # the newest that this release can read
+VERSION = 3  # the newest that this release can read
 
 Json: TypeAlias = Any  # whatever a header may hold, before it is checked
 Contents: TypeAlias = tuple[dict[str, Json], dict[str, Tensor]]  # the header, and the tensors

@@ -222,14 +222,14 @@ def _read_shares(saved: Saved, state: FitState, device: torch.device) -> FitStat
     return replace(state, residual_squares=squares)
 
 
-# The calibration. A reader of version 1 would predict without it.
+# The calibration. An older reader would predict without it, or without some of it.
 
 
 def _write_calibration(calibration: AnyCalibration | None) -> Part:
     if calibration is None:
         return Part(1)
     saved = calibration.saved()
-    return Part(2, saved.header, saved.tensors)
+    return Part(3, saved.header, saved.tensors)
 
 
 def _read_calibration(saved: Saved, state: FitState) -> AnyCalibration | None:

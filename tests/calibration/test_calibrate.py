@@ -64,7 +64,7 @@ def test_every_structure_and_likelihood(kind, structure, tmp_path):
     strange = laplace.predict(problem.inputs(100, off_plane=2.0)).novelty
     if structure != "diag":  # which knows nothing of a plane that follows no axis
         assert sl.metrics.ood_auroc(prediction.novelty.flatten(), strange.flatten()) > 0.9
-    assert saved_header(laplace, tmp_path / "file")[0] == "2"
+    assert saved_header(laplace, tmp_path / "file")[0] == "3"
     loaded = sl.load(tmp_path / "file", problem.model, likelihood=problem.likelihood)
     assert_same(loaded.predict(x[:20]), laplace.predict(x[:20]))
     assert torch.equal(loaded.predict(x).novelty_p_value, prediction.novelty_p_value)

@@ -103,7 +103,7 @@ def test_decisions_and_the_rival_are_saved(name, tmp_path):
     task, path = TASKS[name], tmp_path / "posterior.safetensors"
     task.calibrated.save(path)
     with safe_open(path, "pt") as file:
-        assert file.metadata()["version"] == "2"
+        assert file.metadata()["version"] == "3"
     loaded, (x, y) = sl.load(path, task.model), task.draw(50, 5)
     before, after = task.calibrated.predict(x), loaded.predict(x)
     for decision in [

@@ -220,8 +220,8 @@ def test_a_header_that_disagrees_with_the_tensors(
 
 
 def test_a_newer_version(problem, path):
-    save_file({"unknown": torch.ones(1)}, path, {"format": "subnetlap", "version": "3"})
-    with pytest.raises(sl.CheckpointError, match="version 3.*upgrade"):
+    save_file({"unknown": torch.ones(1)}, path, {"format": "subnetlap", "version": "4"})
+    with pytest.raises(sl.CheckpointError, match="version 4.*upgrade"):
         sl.load(path, problem.model)
 
 

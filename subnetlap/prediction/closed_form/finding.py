@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...activations.products import name_of, product_of
 from ...data.batches import Batch
 from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.sandbox import Sandbox
@@ -14,7 +15,6 @@ from ...structures.last_layer.base import ClosedForm, LastLayer
 from ...structures.last_layer.kron import LayerInputs
 from ...subnet import TensorPart, parts_of
 from .last_layer import LastLayerReader, are_plain_logits, require_log_softmax_over_classes
-from .products import name_of, product_of
 from .reading import Reading
 from .tail import NotLastLayer
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...activations.products import Product
 from ...model.layout import OutputLayout
 from ...structures.last_layer.kron import LayerInputs
 from ...support.buffers import Constants
 from ...support.devices import convert
-from .products import Product
 
 # A Linear's inputs are whitened exactly up to this width, and else along so many random signs.
 _EXACT_WIDTH = 1025

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...activations.products import name_of, product_of
 from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.layout import OutputLayout
 from ...novelty.features import is_flat
 from .layer_scores import LayerScorer, Use
-from .products import name_of, product_of
 from .tail import Tail
 
 

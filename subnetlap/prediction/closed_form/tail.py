@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...activations.products import Product
 from ...errors import UnsupportedModelError
 from ...jacobians.engines.provenance import CONVERSIONS, FACTORIES
 from ...model.interceptor import Args, Kwargs
-from .products import Product
 from .steps import ADDITIONS, CURVED, Trace, follow, tensors_in
 
 _IN_PLACE = ("__setitem__", "setitem", "__iadd__", "__isub__", "__imul__", "__itruediv__")

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...jacobians.outer import MatrixForm
-from ...model.interceptor import Args, Kwargs, TorchFunction
+from ..jacobians.outer import MatrixForm
+from ..model.interceptor import Args, Kwargs, TorchFunction
 
 _ATTENTION = "multi_head_attention_forward"
 _CONVOLUTIONS = {"conv1d": F.conv1d, "conv2d": F.conv2d, "conv3d": F.conv3d}
