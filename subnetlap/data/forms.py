@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..errors import SubnetlapError
+from ..errors import SubnetlapError, warn
 from ..support.torch_internals import base_of
 from .batches import Batch
 from .frames import is_table
@@ -21,6 +21,10 @@ from .values import PLAIN_SEQUENCES, UserValue, axes_of, has_items, is_array, is
 _LOOKS_LIKE_A_PAIR = (
     "This looks like one batch [inputs, targets]. Pass its inputs alone, a tuple if the "
     "model takes several, or a list of such batches, as in [(x1,), (x2,)]."
+)
+_BATCHES_OR_ARGUMENTS = (
+    "This tuple may be {} batches, or as many arguments of one call. Pass batches as a list, and "
+    "the further arguments by name in a mapping."
 )
 
 
@@ -66,15 +70,15 @@ class Parser:
         are_arrays = all(map(is_array, data))
         if are_arrays and count == self.arity:  # a DataLoader collates (x1, x2) into a list
             return data
+        may_be_a_call = isinstance(data, tuple) and count <= self.most_arguments
+        doubt = _BATCHES_OR_ARGUMENTS.format(count)
         if are_arrays and count > 1 and were_split(data):
+            if may_be_a_call and len({x.shape for x in data}) == 1 and self._model_takes(data):
+                warn(f"{doubt} It is read as batches, since it was split from one array.")
             return None
         are_alike = are_arrays and _are_alike(data)
-        if isinstance(data, tuple) and count <= self.most_arguments:
+        if may_be_a_call:
             if are_alike and count > self.arity == 1:
-                doubt = (
-                    f"This tuple may be {count} batches, or as many arguments of one call. Pass "
-                    "batches as a list, and the further arguments by name in a mapping."
-                )
                 if not self._model_takes(data):
                     raise SubnetlapError(doubt)
                 on_doubt(doubt, "It is read as one call.")

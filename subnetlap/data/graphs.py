@@ -95,10 +95,14 @@ def lone_graph(call: Arguments) -> Graph | None:
     return args[0] if len(args) == 1 and not kwargs and is_graph(args[0]) else None
 
 
+def is_taken_apart(value: object, parameters: Sequence[Parameter]) -> bool:
+    """Whether it is a graph, and a forward with these parameters begins with its attribute."""
+    return is_graph(value) and bool(_named_attributes(value, parameters[:1]))
+
+
 def as_arguments(graph: Graph, parameters: Sequence[Parameter]) -> Arguments:
     """The call of a forward with these parameters: with the attributes it names, or the graph."""
-    named = {p.name: attribute(graph, p.name) for p in parameters if p.name not in _NO_INPUTS}
-    named = {name: value for name, value in named.items() if value is not None}
+    named = _named_attributes(graph, parameters)
     required = [p.name for p in parameters if p.default is p.empty]
     if len(required) < 2 and (len(named) < 2 or parameters[0].name not in named):
         return (graph,), {}
@@ -166,9 +170,21 @@ def rows_in(
         raise SubnetlapError(
             f"The graph of batch {number} has masks that split its labels, and this call reads "
             f"{split.value}, which must hold one boolean for each label. Set that, or pass "
-            "(graph, labels) with −100 for each class label that is not to count."
+            "(graph, labels) with -100 for each class label that is not to count."
         )
     return mask.to(CPU).nonzero().flatten().tolist()
+
+
+def _named_attributes(graph: Graph, parameters: Sequence[Parameter]) -> dict[str, UserValue]:
+    """A model from `to_hetero` keeps the names `x` and `edge_index` for dicts of those by type."""
+    named = {}
+    for name in (parameter.name for parameter in parameters if parameter.name not in _NO_INPUTS):
+        value = attribute(graph, name)
+        if value is None:
+            value = attribute(graph, f"{name}_dict") or None
+        if value is not None:
+            named[name] = value
+    return named
 
 
 def _labelled_part(graph: Graph) -> Graph:

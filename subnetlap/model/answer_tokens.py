@@ -18,6 +18,7 @@ from .signature import signature_of
 from .unwrapping import innermost
 
 _BY_TOKEN = ("_ids", "_mask", "inputs_embeds")  # how the names of such inputs end
+_KEPT_LOGITS = ("logits_to_keep", "num_logits_to_keep")  # count from the end; 0 keeps all
 
 _Inputs = Kwargs  # all of a call's arguments, by name
 
@@ -47,10 +48,14 @@ def answer_logits(answers: AnswerTokens, model: nn.Module, args: Args, kwargs: K
     """Call the model, and return (batch, answers) logits. A prompt of padding alone gets NaN."""
     inner = innermost(model)
     names = _argument_names(inner, len(args))
-    inputs, mask = _prepared(inner, dict(zip(names, args, strict=True)) | kwargs)
+    inputs = dict(zip(names, args, strict=True)) | kwargs
+    # The last positions are padding once that has moved to the right.
+    inputs |= {name: 0 for name in _KEPT_LOGITS if name in inputs}
+    inputs, mask = _prepared(inner, inputs)
     trailing = None if mask is None else (mask.flip(1).ne(0).cumsum(1) == 0).sum(1)
     args = tuple(inputs.pop(name) for name in names)
-    logits = logits_of(_with_one_position(inner, trailing, lambda: model(*args, **inputs)))
+    result, positions = _with_one_position(inner, trailing, lambda: model(*args, **inputs))
+    logits = logits_of(result)
     if not isinstance(logits, Tensor) or logits.ndim != 3:
         got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise SubnetlapError(
@@ -64,9 +69,18 @@ def answer_logits(answers: AnswerTokens, model: nn.Module, args: Args, kwargs: K
         )
     tokens = torch.tensor(answers.tokens, device=logits.device)
     chosen = _last_real(logits, trailing)[:, 0].index_select(1, tokens)
-    if mask is None:
+    if mask is None or trailing is None:
         return chosen
-    return chosen.masked_fill((mask == 0).all(1, keepdim=True).to(chosen.device), torch.nan)
+    positions = positions or logits.shape[1]
+    is_unread = trailing >= positions
+    if not torch.compiler.is_compiling() and positions < mask.shape[1] and bool(is_unread.any()):
+        raise SubnetlapError(
+            f"AnswerTokens reads the last real position, but the model keeps logits for only the "
+            f"last {positions} of {mask.shape[1]}, as with logits_to_keep. Let it keep all, or pad "
+            "on the left and pass output=lambda result: result.logits[:, -1, tokens]."
+        )
+    is_unread = is_unread | (mask == 0).all(1)
+    return chosen.masked_fill(is_unread.unsqueeze(1).to(chosen.device), torch.nan)
 
 
 def mask_for_answers(model: nn.Module, real: Tensor) -> Tensor:
@@ -177,19 +191,24 @@ def _last_real(values: Tensor, trailing: Tensor | None) -> Tensor:
 
 def _with_one_position(
     model: nn.Module, trailing: Tensor | None, call: Callable[[], object]
-) -> object:
+) -> tuple[object, int | None]:
     """`call`, with a Hugging Face model's vocabulary layer applied at the last real position only.
 
     What follows that layer treats each position alone. A hook would be seen by other threads.
+    It also returns how many positions that layer was given, if it was seen.
     """
     layer = vocabulary_layer(model)
     if layer is None or torch.compiler.is_compiling():
-        return call()
+        return call(), None
     weight = layer.weight
+    positions = None
 
     def route(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        nonlocal positions
         if func is F.linear and len(args) > 1 and args[1] is weight and args[0].ndim == 3:
+            positions = args[0].shape[1]
             args = (_last_real(args[0], trailing), *args[1:])
         return func(*args, **kwargs)
 
-    return intercepting(route, call)
+    result = intercepting(route, call)
+    return result, positions

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..data.batches import UNCOUNTED, Adapter, Batch
 from ..data.forms import Parser
-from ..data.graphs import as_arguments, lone_graph
+from ..data.graphs import as_arguments, is_graph, is_taken_apart, lone_graph
 from ..data.labelling import Labelling
 from ..data.streams import Stream
-from ..data.values import Arguments, UserValue
+from ..data.values import Arguments, UserValue, has_items
 from ..support.devices import send
 from ..support.memory import limit_for_chunks
 from .heads import SPANS, SeenHeads
@@ -113,9 +113,13 @@ class ModelCall:
             return item
         return adapted
 
-    def _adapt(self, item: object) -> object:
+    def _adapt(self, item: UserValue) -> object:
         if self.adapter is not None:
             item = self.adapter(item)
+        if has_items(item, 2) and is_graph(item[0]) and not is_graph(item[1]):
+            parameters = signature_of(self.model).named
+            if is_taken_apart(item[0], parameters):  # so (graph, y) is not two arguments
+                item = (item[0],), item[1]
         return with_decoder_inputs(innermost(self.model), item, self.arity)
 
 
@@ -148,7 +152,7 @@ def _other_rows_error(outputs: Tensor, batch: Batch) -> OtherRowsError:
         return OtherRowsError(
             f"Batch {batch.origin[0, 0]} has {batch.output_rows} targets, but the model returned "
             f"shape {tuple(outputs.shape)}. A batch that cannot be cut needs a target for each row "
-            "of the output; to leave rows out, give the graph a train_mask, or label them −100."
+            "of the output; to leave rows out, give the graph a train_mask, or label them -100."
         )
     return OtherRowsError(
         f"The model returned shape {tuple(outputs.shape)} for {len(batch)} examples; "

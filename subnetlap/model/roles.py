@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
+import torch
 from torch import Tensor
 
 from ..data.batches import UNCOUNTED, Batch, Hints
@@ -26,9 +27,10 @@ from .shared_inputs import SharedInputs
 from .signature import Signature
 
 _LARGEST_ROW = 2**24  # elements of an input that may be one example without its batch axis
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
 
 _LazySandbox = Callable[[], Sandbox]
-_Cast = frozenset[int]  # the leaves that are given the model's dtype
+_Cast = frozenset[tuple[int, torch.dtype]]  # leaves, each with the dtype that it is given
 
 
 class OtherRowsError(UnsupportedModelError):
@@ -82,14 +84,15 @@ class Examiner(ModelAnswers):
         known_axes = self.roles.axes.get(batch.tree)
         if x.ndim == known_axes:
             return
-        if self.output_shape(batch) is not None:
+        # One example with two features would pass for the two examples that are tried.
+        if self.output_shape(batch) is not None and (len(batch) != 2 or self._takes_three(batch)):
             self.note_axes(batch)
             return
         what = f"The model fails on an input of shape {tuple(x.shape)}"
         if x.numel() <= _LARGEST_ROW and self.output_shape(_as_one_example(batch)) is not None:
             raise SubnetlapError(
                 f"{what}, which looks like one example without a batch axis; pass x[None], or "
-                "stack several examples."
+                "frame.iloc[[row]], or stack several examples."
             )
         if known_axes is not None:
             raise SubnetlapError(
@@ -107,6 +110,10 @@ class Examiner(ModelAnswers):
         parameters = [parameter.name for parameter in self.signature.named]
         calls = singles(batch) if self.pairs else [batch]
         return [name for call in calls for name in input_names(call, parameters)]
+
+    def _takes_three(self, pair: Batch) -> bool:
+        with sandboxed(self.call) as sandbox:
+            return attempt(sandbox, pair[[0, 1, 0]]).error is None
 
     def _cut_if_possible(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
         """The batch in the first dtypes in which the model runs on a part of it; or else whole."""
@@ -183,7 +190,10 @@ class Examiner(ModelAnswers):
         return candidates[1][1]  # whose error is not one of dtypes
 
     def _casts(self, batch: Batch) -> Iterator[tuple[_Cast, Batch]]:
-        """Arrays as they are; then with floats in the model's dtype; then whole numbers too."""
+        """Arrays as they are; then with floats in the model's dtype; then whole numbers too.
+
+        Whole numbers are tried as indices first, for which pandas' category codes are too narrow.
+        """
         leaves = batch.leaves
         dtypes = (w.dtype for w in self.call.model.parameters() if w.is_floating_point())
         dtype = next(dtypes, None) if batch.hints.arrays else None
@@ -191,13 +201,15 @@ class Examiner(ModelAnswers):
             yield frozenset(), batch
             return
         unlike = [index for index in sorted(batch.hints.arrays) if leaves[index].dtype != dtype]
-        floats = frozenset(index for index in unlike if leaves[index].is_floating_point())
-        reals = [index for index in unlike if not leaves[index].is_complex()]
-        casts = [_Cast(), floats, *(floats | {index} for index in reals), frozenset(reals)]
+        floats = {index: dtype for index in unlike if leaves[index].is_floating_point()}
+        reals = {index: dtype for index in unlike if not leaves[index].is_complex()}
+        indices = {index: torch.long for index in unlike if leaves[index].dtype in _NARROW_INTEGERS}
+        one_more = [floats | indices | {index: dtype} for index in reals]
+        casts = [_Cast(cast.items()) for cast in ({}, floats, floats | indices, *one_more, reals)]
         if _dtypes(batch) in self.roles.casts:
             casts = [self.roles.casts[_dtypes(batch)]]
         for cast in dict.fromkeys(casts):
-            yield cast, batch.with_leaves({index: leaves[index].to(dtype) for index in cast})
+            yield cast, batch.with_leaves({index: leaves[index].to(new) for index, new in cast})
 
 
 def _rows_if_whole(batch: Batch, error: Exception, sandbox: Sandbox) -> int | None:

@@ -27,10 +27,17 @@ Json: TypeAlias = Any  # whatever a header may hold, before it is checked
 Contents: TypeAlias = tuple[dict[str, Json], dict[str, Tensor]]  # the header, and the tensors
 
 
+class _FolderError(SubnetlapError, IsADirectoryError):
+    """Also what the system would raise, for callers who catch an `OSError`."""
+
+
 def write_file(
     path: FilePath, version: int, header: Mapping[str, Json], tensors: Mapping[str, Tensor]
 ) -> None:
     """Write beside the target and rename, so that the name always points at a whole file."""
+    if os.fspath(path).endswith(("/", os.sep)) or Path(path).is_dir():
+        example = Path(path, "posterior.safetensors")
+        raise _FolderError(f"Cannot save to {path}: it is a folder. Name a file, as in {example}.")
     path = Path(path).resolve()
     stored, metadata = _seal(version, header, tensors)
     if not path.parent.is_dir():
@@ -63,7 +70,8 @@ def write_bytes(version: int, header: Mapping[str, Json], tensors: Mapping[str, 
 def read_file(path: FilePath) -> Contents:
     """Read a file's header and tensors, on the CPU, and check its version and checksum."""
     if not Path(path).is_file():
-        raise FileNotFoundError(f"There is no saved posterior at {path}.")
+        cause = ", which is a folder; name the file in it" if Path(path).is_dir() else ""
+        raise FileNotFoundError(f"There is no saved posterior at {path}{cause}.")
     with _parsing(path), safe_open(path, framework="pt") as file:
         metadata = file.metadata() or {}
         _check_version(metadata, path)

@@ -134,8 +134,11 @@ class Optional(nn.Linear):
 def test_split_inputs_are_batches_though_forward_takes_two_arguments():
     p = problem(lambda: Optional(5, 2), (5,), "regression", examples=10)
     laplace = p.fit()
-    p.assert_predicted(laplace.predict(p.x.split(5)))
-    p.assert_predicted(laplace.predict(tuple(np.split(p.x.numpy().copy(), 2))))
+    for pieces in p.x.split(5), tuple(np.split(p.x.numpy().copy(), 2)):
+        with pytest.warns(sl.SubnetlapWarning, match="2 batches.*read as batches"):
+            p.assert_predicted(laplace.predict(pieces))
+    with warnings.catch_warnings(action="error"):
+        p.assert_predicted(laplace.predict(p.x.split(4)))
     with refused("2 batches", "list", "by name"):
         laplace.predict((p.x[:7].clone(), p.x[7:].clone()))
     oracle.assert_matches(laplace.predict({"x": p.x, "mask": p.x}).mean, p.model(p.x * p.x))

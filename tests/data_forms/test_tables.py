@@ -185,3 +185,24 @@ def test_a_dataset_of_sequences_of_several_lengths():
 def test_the_package_imports_neither_pandas_nor_pyg():
     sources = [each.read_text() for each in Path(sl.__file__).parent.rglob("*.py")]
     assert sources and not re.search(r"(?m)^ *(from|import) (pandas|torch_geo)", "".join(sources))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+def test_category_codes_are_indices(dtype):
+    model = Net(
+        lambda self, kinds, x: self.layer(x) + self.table(kinds),
+        layer=nn.Linear(2, 1),
+        table=nn.Embedding(3, 1),
+    )
+    codes, x = pd.Series(list("acbb"), dtype="category").cat.codes, normal(4, 2).numpy()
+    laplace = sl.fit(model, ((codes.astype(dtype), x), np.zeros(4)), "regression")
+    wanted = model(torch.tensor([0, 2, 1, 1]), torch.tensor(x).float())
+    assert torch.equal(laplace.predict((codes, x)).mean, wanted)
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 1), (3, 3)])
+def test_a_row_of_a_nameless_fit_lacks_its_batch_axis(shape):
+    frame = pd.DataFrame(normal(6, shape[0]).numpy())
+    laplace = sl.fit(nn.Linear(*shape), (frame.to_numpy(), np.zeros((6, shape[1]))), "regression")
+    with refused("without a batch axis", r"iloc\[\[row\]\]"):
+        laplace.predict(frame.iloc[0])

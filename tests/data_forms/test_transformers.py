@@ -163,3 +163,19 @@ def test_question_answering_on_texts_of_several_lengths(tmp_path):
     scores = laplace.evaluate(data)[1].scores["nll"]
     assert scores["laplace"].value == pytest.approx(float(nll))
     assert scores["temperature"].value <= scores["plain"].value
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_logits_to_keep_does_not_make_padding_the_answer(side):
+    model, answers = gpt2(), sl.AnswerTokens(TOKENS)
+    subnet = sl.select.Named("*.ln_f")(model)
+    found = sl.jacobian(model, subnet, padded(side) | {"logits_to_keep": 1}, output=answers)
+    for mine, wanted in zip(found, alone(model, subnet.indices), strict=True):
+        assert_matches(mine, wanted)
+
+    class Last(Wrapped):
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids, attention_mask=attention_mask, logits_to_keep=1)
+
+    with pytest.raises(sl.SubnetlapError, match="only the last 1 of 5.*logits_to_keep"):
+        sl.jacobian(Last(model, None), [0], padded(side), output=answers)
