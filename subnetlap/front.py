@@ -69,8 +69,8 @@ def fit(
             `subnetlap.likelihoods`. For several heads, a tuple or dict of those; targets and
             predictions then have that form too.
         subnet: a `Subnet`, indices, a selector, a laplace-torch mask, or a size for `Greedy`.
-            Without one, a small model is taken whole and exactly, and a larger one gets Kronecker
-            factors for as many trainable layers as are affordable. Printing the result says which.
+            Without one, a small model is taken whole, a larger classifier gets its last layer, and
+            any other as many trainable layers as are affordable. Printing the result says which.
         output: what the likelihood speaks of, if that is not the model's result or its `.logits`:
             a key, an index, any function of the result, or `AnswerTokens`.
         structure: `"full"`, `"gram"` (the same posterior, in data space), `"diag"`, or `"kron"`

@@ -1,6 +1,7 @@
 """Telling a dataset's examples from its batches, and collating those that are examples."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
@@ -18,6 +19,17 @@ from .values import PLAIN_SEQUENCES, UserValue, axes_of, has_items, is_array
 
 _COLLATED_EXAMPLES = 32
 _COLLATED_NODES = 2048  # each node's backward pass goes through all the graphs of its batch
+
+
+@dataclass(frozen=True, eq=False)
+class Collated:
+    """Batches that are made of a dataset's single examples."""
+
+    examples: Iterator[object]
+    keep_numpy: bool
+
+    def __iter__(self) -> Iterator[object]:
+        return _collating(self.examples, keep_numpy=self.keep_numpy)
 
 
 def in_batches(data: UserValue, adapt: Adapter, parser: Parser) -> Iterable[object]:
@@ -41,7 +53,7 @@ def in_batches(data: UserValue, adapt: Adapter, parser: Parser) -> Iterable[obje
         are_examples = is_single_graph(start[0]) or not _is_batch(start[0], adapt, parser)
     items = chain(start, items)
     # A user's adapter expects a loader's batches, in which NumPy's arrays have become tensors.
-    return _collating(items, keep_numpy=not parser.has_adapter) if are_examples else items
+    return Collated(items, keep_numpy=not parser.has_adapter) if are_examples else items
 
 
 def _is_indexed(data: object) -> bool:

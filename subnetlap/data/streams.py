@@ -1,5 +1,6 @@
 """Reading a user's data as groups of examples whose size does not depend on the loader's."""
 
+import math
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from ..errors import SubnetlapError, warn
 from ..support.lock import released
 from ..support.modes import read_as_the_user
 from .batches import Adapter, Batch, check_finite
-from .datasets import in_batches
+from .datasets import Collated, in_batches
 from .forms import ModelAnswers, Parser, are_two_batches, is_one_batch, is_readable, refuse_doubt
 from .graphs import Split, has_split, holds_tensors, is_graph, labels_in, labels_of, rows_in
 from .grouping import regrouped, truncated
@@ -45,6 +46,7 @@ class Stream:
     stop_after: int | None  # so many of a sampler's items, as it may repeat some after them
     begun: list[_Items] = field(default_factory=list)  # a reading that the next one goes on with
     lost_split: bool = False  # whether the adapter was seen to drop a graph's masks
+    is_collated: bool = False  # whether the data's items were seen to be single examples
 
     def __post_init__(self) -> None:
         if not is_readable(self.data) and not holds_tensors(self.data):
@@ -140,6 +142,18 @@ class Stream:
             return sum(map(_listed_examples, data)) or None
         return None
 
+    def likely_examples(self, first: Batch) -> float:
+        """About how many examples there are, by the first batch; infinite if nothing shows it."""
+        known = self.expected_examples()
+        if known is not None and not first.is_whole and not self.is_collated:
+            return known
+        data = self._batches(may_be_a_pair=True)
+        try:
+            items = len(data)
+        except TypeError:  # an iterator, or a loader of one
+            return math.inf
+        return items if self.is_collated else items * len(first)
+
     @property
     def _runs_users_code(self) -> bool:
         data = self.data
@@ -172,6 +186,7 @@ class Stream:
 
     def _open(self, data: object) -> Iterator[object]:
         batches = in_batches(data, self._adapted, self.parser)
+        self.is_collated = isinstance(batches, Collated)
         # A DataLoader draws a seed for its workers even when it has none.
         draws_in_vain = isinstance(batches, DataLoader) and batches.num_workers == 0
         with torch.random.fork_rng(devices=[], enabled=draws_in_vain):

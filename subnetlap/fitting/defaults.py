@@ -1,29 +1,39 @@
 """What `fit` takes when it is given no subnet: the weights, the structure and the curvature.
 
-A small model is taken whole and exactly. A larger one gets Kronecker factors, for as many layers
-from the output back as `_affordable` allows. Tensors go by their positions in `model.parameters()`.
+A small model is taken whole. Of a larger one, a classifier gets its last layer, whose variance
+takes no backward pass. Any other gets as many whole layers as are affordable. The posterior is
+exact where that is cheap, and has Kronecker factors elsewhere.
+
+Tensors go by their positions in `model.parameters()`, and work is in multiply-adds for one example.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
-
-from torch import Tensor
+from functools import cached_property
 
 from ..data.batches import Batch, check_finite
 from ..jacobians.differentiator import Differentiator
-from ..posterior.linearisation import Linearisation, linearise
+from ..likelihoods.links.classes import ClassLink
+from ..posterior.few_examples import FEW_EXAMPLES
+from ..posterior.linearisation import linearise
 from ..select.structural import trainable_positions
 from ..structures.registry import STRUCTURES
 from ..subnet import Subnet, is_plain_float, of_tensors
 from .arguments import FitArguments
-from .layer_costs import LayerCost, ModelCosts, likely_bytes, measure_costs
+from .last_layers import LastLayers, find_last_layers
+from .layer_costs import ModelCosts, measure_costs
+from .whole_layers import affordable, drawable, most_prediction_work
 
-_EXACT_WEIGHTS = 3000
+_EXACT_ORDER = 3000  # weights or rows, up to which an exact posterior is soon factorised
 _MANY_DIRECTIONS = 20  # backward passes for one example's exact GGN
-_FORWARD_PASSES = 6  # that a fit may cost
-_CHEAP_WORK = 10**9  # multiply-adds for one example, which any fit may take
-_DRAWN_WEIGHTS = 2**23
-_CHEAP_BYTES = 2**27  # of factors; a model more than twice as large may have half its own size
+_CHEAP_GGN = 10**9  # work that a small model's exact GGN may take
+_STORED_NUMBERS = 2**26  # in the rows that an exact posterior in data space keeps
+# What an exact last layer may add to a prediction: a share of the forward pass, or a small amount.
+# That is larger for few examples, on which Kronecker factors are poor.
+_SHARE_OF_FORWARD = 0.25
+_UNFELT_WORK = 10**6
+_WORK_FOR_FEW = 2 * 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,122 +46,157 @@ class Choice:
     reasons: tuple[str, ...]
 
 
-def choose_defaults(arguments: FitArguments, batch: Batch) -> Choice:
-    """Choose from the data's first batch. A structure or curvature that was given stays."""
+def choose_defaults(arguments: FitArguments, batch: Batch, examples: float) -> Choice:
+    """Choose from the data's first batch, and its number of `examples`, infinite if unknown.
+
+    A curvature that was given stays. So does a structure, and then only the fit's cost counts.
+    """
     check_finite(batch)
-    model = arguments.call.model
-    weights = list(model.parameters())
-    floats = [position for position, weight in enumerate(weights) if is_plain_float(weight)]
-    trainable = [position for position in trainable_positions(model) if position in floats]
-    wanted = set(trainable or floats)
-    candidates = of_tensors(model, trainable or floats or range(len(weights)))
-    noun = "trainable weights" if 0 < len(trainable) < len(floats) else "weights"
+    job = _Job(arguments, batch, examples)
+    if arguments.structure != "auto":
+        is_by_layer = STRUCTURES[arguments.structure].by_layer
+        return job.whole_layers() if is_by_layer else job.everything(arguments.structure)
+    if len(job.candidates) <= _EXACT_ORDER:
+        return job.everything("auto")
+    if job.is_classifier and not job.needs_draws:
+        last = job.last_layers
+        if last.positions and not last.follows_adapters:
+            return job.last_layer()
+    return job.whole_layers()
 
-    structure = arguments.structure
-    if structure == "auto" and len(candidates) > _EXACT_WEIGHTS:
-        structure = "kron"
-    costs = ModelCosts(layers=[], may_mask=False)
-    limit = arguments.stream.memory_limit
-    whole = Differentiator(arguments.call, of_tensors(model, floats), "auto", limit, by_layer=True)
-    with whole.open() as session:
-        group = linearise(session, arguments.spec, batch)
-        if structure != "auto" and STRUCTURES[structure].by_layer:
-            costs = measure_costs(session, batch)
-    curvature, directions, reasons = _curvature(arguments.curvature, group, len(candidates))
 
-    if not wanted & costs.positions:
+class _Job:
+    """A model and its data, with each of the choices that can be made for them."""
+
+    def __init__(self, arguments: FitArguments, batch: Batch, examples: float) -> None:
+        self.arguments = arguments
+        self.batch = batch
+        self.examples = examples
+        self.model = arguments.call.model
+        self.weights = list(self.model.parameters())
+        floats = [at for at, weight in enumerate(self.weights) if is_plain_float(weight)]
+        trainable = [at for at in trainable_positions(self.model) if at in floats]
+        self.wanted = set(trainable or floats)
+        self.candidates = of_tensors(self.model, trainable or floats or range(len(self.weights)))
+        noun = "trainable weights" if 0 < len(trainable) < len(floats) else "weights"
+        self.all_named = f"{len(self.candidates):,} {noun}"
+
+        limit = arguments.stream.memory_limit
+        subnet = of_tensors(self.model, floats)
+        self._whole = Differentiator(arguments.call, subnet, "auto", limit, by_layer=True)
+        with self._whole.open() as session:
+            group = linearise(session, arguments.spec, batch)
+        layout = group.layout
+        likelihoods = [view.likelihood for view in group.likelihood.views()] or [group.likelihood]
+        if arguments.call.output.pairs:
+            likelihoods = [group.likelihood]
+        self.is_classifier = all(isinstance(each.link, ClassLink) for each in likelihoods)
+        self.needs_draws = group.likelihood.link.needs_draws(layout)
+        self.outputs = math.prod(layout.shape)
+        self.ggn_directions = layout.positions * group.likelihood.rank(layout.width)
+
+    @cached_property
+    def last_layers(self) -> LastLayers:
+        """The last layer of each head, among the wanted tensors."""
+        return find_last_layers(self.arguments.call, self.batch, self.wanted)
+
+    def everything(self, structure: str) -> Choice:
+        """All the candidates, in this structure."""
         why = "no subnet was given"
         if structure == "auto":
-            why = f"that is exact, and cheap up to {_EXACT_WEIGHTS:,}"
-        summary = f"all {len(candidates):,} {noun}, as {why}"
-        return Choice(candidates, structure, curvature, (summary, *reasons))
+            why = f"that is exact, and cheap up to {_EXACT_ORDER:,}"
+        curvature, reasons = self._curvature()
+        summary = f"all {self.all_named}, as {why}"
+        return Choice(self.candidates, structure, curvature, (summary, *reasons))
 
-    if group.likelihood.link.needs_draws(group.layout):
-        wanted, limits = _drawable(costs.layers, wanted)
-        reasons += limits
-    taken, limits = _affordable(costs, wanted, directions, weights)
-    subnet = of_tensors(model, sorted(taken))
-    summary = f"whole layers with {len(subnet):,} of the {len(candidates):,} {noun}"
-    if arguments.structure == "auto":
-        summary += f", as more than {_EXACT_WEIGHTS:,} are too many to take exactly"
-    return Choice(subnet, structure, curvature, (summary, *limits, *reasons))
+    def last_layer(self) -> Choice:
+        """A classifier's last layer, or each head's."""
+        last = self.last_layers
+        subnet = of_tensors(self.model, sorted(last.positions))
+        why = "a classifier's variance then takes no backward pass"
+        if not last.has_closed_form:
+            why = "no layer gives the outputs in closed form, and these are the cheapest to reach"
+        names = list(dict.fromkeys(name.rpartition(".")[0] or name for name in subnet.counts))
+        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+        noun = "layer" if len(names) == 1 else "layers"
+        summary = (
+            f"the last {noun} {listed}, with {len(subnet):,} of the {self.all_named}, as {why}"
+        )
 
+        curvature, reasons = self._curvature()
+        floor = _WORK_FOR_FEW if self.examples <= FEW_EXAMPLES else _UNFELT_WORK
+        most_work = max(floor, _SHARE_OF_FORWARD * last.forward_work)
+        order = min(len(subnet), self.examples * self.ggn_directions)
+        is_cheap = order <= _EXACT_ORDER and self.outputs * order**2 <= most_work
+        if curvature == "ggn" and is_cheap:
+            return Choice(
+                subnet, "auto", curvature, (summary, "an exact posterior, which is cheap")
+            )
+        why_kron = "Kronecker factors, as an exact posterior would cost too much"
+        return Choice(subnet, "kron", curvature, (summary, why_kron, *reasons))
 
-def _curvature(asked: str, group: Linearisation, size: int) -> tuple[str, int, list[str]]:
-    """The kind of curvature for `size` weights, its backward passes an example, and any reason."""
-    exact = group.layout.positions * group.likelihood.rank(group.layout.width)
-    directions = {"ggn": exact, "mc": group.spec.mc_samples, "ef": 1}
-    if asked != "auto":
-        return asked, directions[asked], []
-    is_cheap = size <= _EXACT_WEIGHTS and exact * _EXACT_WEIGHTS * size <= _CHEAP_WORK
-    if exact <= _MANY_DIRECTIONS or is_cheap:
-        return "ggn", exact, []
-    why = f'curvature="mc", as the exact GGN would take {exact:,} backward passes for each example'
-    return "mc", directions["mc"], [why]
+    def whole_layers(self) -> Choice:
+        """As many layers as are affordable, from the output back."""
+        with self._whole.open() as session:
+            costs = measure_costs(session, self.batch)
+        is_open = self.arguments.structure == "auto"
+        structure = "kron" if is_open else self.arguments.structure
+        if not self.wanted & costs.positions:
+            return self.everything(structure)
 
+        curvature, reasons = self._curvature()
+        taken, limits = self._affordable(costs, curvature)
+        subnet = of_tensors(self.model, sorted(taken))
+        summary = f"whole layers with {len(subnet):,} of the {self.all_named}"
+        if not is_open:
+            return Choice(subnet, structure, curvature, (summary, *limits, *reasons))
+        why_exact = self._why_exact(costs, taken, curvature)
+        if why_exact:
+            exact = f"an exact posterior, as {why_exact}"
+            return Choice(subnet, "auto", self.arguments.spec.kind, (summary, *limits, exact))
+        why_kron = "Kronecker factors, as an exact posterior would cost too much"
+        return Choice(subnet, structure, curvature, (summary, *limits, why_kron, *reasons))
 
-def _drawable(layers: Sequence[LayerCost], wanted: set[int]) -> tuple[set[int], list[str]]:
-    """From the output back, the tensors that a prediction can keep its draws of; and any reason."""
-    sizes = [sum(part.count for part in layer.parts if part.position in wanted) for layer in layers]
-    if sum(sizes) <= _DRAWN_WEIGHTS:
-        return wanted, []
-    most = max(_DRAWN_WEIGHTS, min(size for size in sizes if size))
-    total = 0
-    kept = set()
-    for layer, size in zip(layers, sizes, strict=True):
-        if size > most:  # such as the vocabulary's own layer
-            continue
-        total += size
-        if total > most:
-            break
-        kept |= {part.position for part in layer.parts}
-    why = f"at most {most:,} weights, as predictions over this vocabulary draw them all"
-    return wanted & kept, [why]
+    def _affordable(self, costs: ModelCosts, curvature: str) -> tuple[set[int], list[str]]:
+        wanted = self.wanted
+        reasons: list[str] = []
+        if self.needs_draws:
+            wanted, reasons = drawable(costs.layers, wanted)
+        # Draws do not take a pass for each output, and adapters are the user's own choice.
+        is_by_fit = self.arguments.structure != "auto" or self.needs_draws
+        is_by_fit = is_by_fit or self.last_layers.follows_adapters
+        outputs = 0 if is_by_fit else self.outputs
+        directions = self._directions(curvature)
+        taken, limits = affordable(costs, wanted, self.weights, directions, outputs)
+        always = frozenset() if is_by_fit else self.last_layers.positions
+        return {*taken, *always}, limits + reasons
 
+    def _why_exact(self, costs: ModelCosts, taken: Collection[int], curvature: str) -> str:
+        """Why these tensors can be taken exactly; or nothing, if they cannot."""
+        if self.needs_draws or self.arguments.curvature == "mc":
+            return ""
+        directions = self._directions(self.arguments.spec.kind)
+        if curvature != "mc" and sum(self.weights[at].numel() for at in taken) <= _EXACT_ORDER:
+            return "the weights are few"
+        rows = self.examples * directions
+        row_size = sum(costs.row_sizes.get(at, self.weights[at].numel()) for at in taken)
+        is_small = rows <= _EXACT_ORDER and rows * row_size <= _STORED_NUMBERS
+        is_quick = self.outputs * rows * (rows + row_size) <= most_prediction_work(costs.forward)
+        return "the examples are few" if is_small and is_quick else ""
 
-def _affordable(
-    costs: ModelCosts, wanted: set[int], directions: int, weights: Sequence[Tensor]
-) -> tuple[list[int], list[str]]:
-    """From the output back, the tensors that a fit can afford; and what held the others back.
+    def _curvature(self) -> tuple[str, list[str]]:
+        """The kind of curvature, and the reason for any estimate."""
+        if self.arguments.curvature != "auto":
+            return self.arguments.curvature, []
+        exact = self.ggn_directions
+        size = len(self.candidates)
+        is_cheap = size <= _EXACT_ORDER and exact * _EXACT_ORDER * size <= _CHEAP_GGN
+        if exact <= _MANY_DIRECTIONS or is_cheap:
+            return "ggn", []
+        why = f"the exact GGN would take {exact:,} backward passes for each example"
+        return "mc", [f'curvature="mc", as {why}']
 
-    One layer is always taken. Work is in multiply-adds for one example.
-    """
-    forward = sum(layer.forward for layer in costs.layers)
-    most_work = max(_CHEAP_WORK, _FORWARD_PASSES * forward)
-    most_bytes = max(_CHEAP_BYTES, sum(w.numel() * w.element_size() for w in weights) // 2)
-    backward_passes = directions + costs.may_mask
-    slow_work = 2 * forward * (1 + directions)  # unbatched, and paid once for all slow layers
-    work = forward
-    size = 0
-    taken: list[int] = []
-    skipped: list[str] = []
-    limits: list[str] = []
-    for layer in costs.layers:
-        parts = [part for part in layer.parts if part.position in wanted]
-        if parts and layer.is_slow and taken and work + slow_work > most_work:
-            skipped.append(parts[0].module or parts[0].name)
-        elif parts:
-            work += layer.inputs + directions * layer.cotangents
-            size += layer.bytes
-            if layer.is_slow:
-                work += slow_work
-                slow_work = 0
-            if taken and (work > most_work or size > most_bytes):
-                why = f"the fit would cost over {most_work // max(forward, 1)} forward passes"
-                if size > most_bytes:
-                    why = f"the factors would pass {most_bytes / 1e6:,.0f} MB"
-                limits.append(f"layers from the output back; with {parts[0].name}, {why}")
-                break
-            taken += [part.position for part in parts]
-        work += backward_passes * layer.forward  # to reach the layers before this one
-    if skipped:
-        names = ", ".join(skipped[:3]) + (f" and {len(skipped) - 3} more" if skipped[3:] else "")
-        limits.append(f"to leave out {names}, which would need passes of their own")
-
-    # Other examples may take other branches, or go to other experts.
-    unseen = [position for position in wanted - costs.positions if weights[position].numel()]
-    if not limits and size + sum(likely_bytes(weights[p].shape) for p in unseen) <= most_bytes:
-        taken += unseen
-    elif unseen:
-        limits.append(f"to leave out {len(unseen):,} tensors that the first examples did not use")
-    return taken, limits
+    def _directions(self, curvature: str) -> int:
+        """The backward passes that a fit takes for each example."""
+        by_kind = {"ggn": self.ggn_directions, "mc": self.arguments.spec.mc_samples, "ef": 1}
+        return by_kind[curvature]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..data.batches import Batch
@@ -19,12 +19,13 @@ from ..subnet import TensorPart
 
 @dataclass
 class LayerCost:
-    """What one module's tensors would cost a fit. Work is in multiply-adds for one example."""
+    """What one module's tensors would cost. Work is in multiply-adds for one example."""
 
     parts: list[TensorPart] = field(default_factory=list)
     forward: int = 0  # the layer's own work; a backward pass through it takes as much
     inputs: int = 0  # the work of summing the factor of its inputs
     cotangents: int = 0  # and that of summing the other factor, for each direction
+    variance: int = 0  # the work of one output's variance, once its cotangents are known
     bytes: int = 0  # of the factors
     is_slow: bool = False  # the layer-wise engine cannot take it, so it needs passes of its own
 
@@ -39,6 +40,7 @@ class LayerCost:
         self.forward += products * form.outputs * form.inputs
         self.inputs += vectors * _work(right)
         self.cotangents += vectors * _work(left)
+        self.variance += 2 * vectors * _work(left) + products * form.outputs * form.inputs
         self.bytes += form.groups * (left.bytes + right.bytes)
 
 
@@ -48,6 +50,12 @@ class ModelCosts:
 
     layers: Sequence[LayerCost]
     may_mask: bool  # if so, a fit takes one more backward pass, to find the padding
+    row_sizes: Mapping[int, int]  # of the weights whose stored rows are an input and a cotangent
+
+    @property
+    def forward(self) -> int:
+        """The work of the whole forward pass."""
+        return sum(layer.forward for layer in self.layers)
 
     @property
     def positions(self) -> set[int]:
@@ -92,13 +100,25 @@ def measure_costs(session: Session, batch: Batch) -> ModelCosts:
         else:
             layer.forward += gradient_work[part.position]
             layer.cotangents += gradient_work[part.position]
+            layer.variance += gradient_work[part.position]
         if uses.get(part.position):
             layer.add_factors(uses[part.position])
         elif part.position in slow and len(part.shape) > 1:
             layer.forward += _likely_uses(probe) * part.size
     for layer in layers.values():
         layer.bytes = layer.bytes or block_size(sum(part.count for part in layer.parts)).bytes
-    return ModelCosts(list(layers.values())[::-1], masks)
+    factored = [
+        part for part in used if part.position not in slow and _is_flat(uses[part.position])
+    ]
+    row_sizes = {part.position: sum(part.shape) for part in factored}
+    return ModelCosts(list(layers.values())[::-1], masks, row_sizes)
+
+
+def _is_flat(uses: Sequence[LayerUse]) -> bool:
+    """Whether these are the uses of a Linear layer that sees one vector for each example."""
+    if len(uses) != 1 or uses[0].positions != 1 or uses[0].is_lookup:
+        return False
+    return len(uses[0].form.shape) == 2 and not uses[0].form.inputs_first
 
 
 def likely_bytes(shape: Sequence[int]) -> int:

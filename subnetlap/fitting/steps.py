@@ -5,6 +5,7 @@ fails on one.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from ..data.batches import Batch
@@ -60,17 +61,24 @@ def _check_model(arguments: FitArguments, ranks: Ranks) -> Fingerprint:
 def _choose(arguments: FitArguments, ranks: Ranks) -> Choice:
     """Settle the subnet, the structure and the kind of curvature."""
     if arguments.selector is None:
-        batch = ranks.together(arguments.stream.look_ahead)
-        have_data = ranks.gather(batch is not None)
-        if not any(have_data):
-            raise empty_data_error()
-        leader = have_data.index(True)
-        return ranks.from_leader(lambda: choose_defaults(arguments, cast(Batch, batch)), leader)
+        return _choose_defaults(arguments, ranks)
     subnet = _select(arguments, arguments.selector, ranks)
     if arguments.curvature == "auto" and _has_large_vocabulary(arguments, ranks):
         reason = 'curvature="mc", as the exact GGN takes a backward pass for each logit'
         return Choice(subnet, arguments.structure, "mc", (reason,))
     return Choice(subnet, arguments.structure, arguments.spec.kind, ())
+
+
+def _choose_defaults(arguments: FitArguments, ranks: Ranks) -> Choice:
+    """The first rank that has any data chooses for all."""
+    stream = arguments.stream
+    batch = ranks.together(stream.look_ahead)
+    have_data = ranks.gather(batch is not None)
+    if not any(have_data):
+        raise empty_data_error()
+    examples = sum(ranks.gather(0 if batch is None else stream.likely_examples(batch)))
+    choose = partial(choose_defaults, arguments, cast(Batch, batch), examples)
+    return ranks.from_leader(choose, have_data.index(True))
 
 
 def _select(arguments: FitArguments, selector: Selector, ranks: Ranks) -> Subnet:

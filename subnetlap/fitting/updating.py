@@ -3,6 +3,7 @@
 from ..data.streams import Stream
 from ..errors import warn
 from ..jacobians.differentiator import Differentiator
+from ..posterior.few_examples import warn_of_few_examples
 from ..posterior.state import FitState
 from ..support.ranks import Ranks
 from .adding import TrainingData, add_data
@@ -18,11 +19,13 @@ def update(
     """Return the posterior that has also seen `stream`. `Laplace.update` says what that means."""
     ranks.require_same("values of move_mean", "pass the same on all", move_mean)
     if move_mean:
-        return add_data_and_move(state, differentiator, stream, ranks)
-    data = TrainingData.of(stream, ranks)
-    new = add_data(state, differentiator, data, ranks)
-    if data.has_targets:
-        _warn_if_mean_should_move(state, new, differentiator)
+        new = add_data_and_move(state, differentiator, stream, ranks)
+    else:
+        data = TrainingData.of(stream, ranks)
+        new = add_data(state, differentiator, data, ranks)
+        if data.has_targets:
+            _warn_if_mean_should_move(state, new, differentiator)
+    warn_of_few_examples(new, "an update hardly lowers the variance at its inputs, or raises it")
     return new
 
 

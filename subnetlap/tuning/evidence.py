@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..posterior.evidence import common_log_det
+from ..posterior.few_examples import warn_of_few_examples
 from ..posterior.state import FitState
 from ..structures.responses import log_det_near
 from .drawn import warn_of_evidence
@@ -18,6 +19,7 @@ _ROUNDS = 12
 def by_evidence(state: FitState, options: Options) -> FitState:
     """The posterior whose prior and noise have the highest evidence. Call it in `own_modes`."""
     state.require_evidence()
+    warn_of_few_examples(state, "their evidence finds too strong a prior, and too much noise")
     if options.tunes_heads(state):
         # The prior and the noises together, and then the prior alone, which warns of its edges.
         state, _ = _separately(state, Space.of(state, options), options)

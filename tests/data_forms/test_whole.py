@@ -229,11 +229,12 @@ def test_a_samplers_padding_is_counted_in_graphs_and_not_in_nodes(size, rank, no
         assert sum(map(len, groups)) == nodes
 
 
-def test_the_default_takes_all_layers_of_a_graph_network():
+def test_the_default_for_a_graph_network():
     model, graph = built(GCN, 3, 64, 3, 3), path(9, y=torch.arange(9) % 3)
     p = Whole(model, graph, graph.y, lambda model: model(graph.x, graph.edge_index))
+    assert sl.fit(model, graph, "classification", structure="kron").subnet == sl.Subnet.whole(model)
     laplace = sl.fit(model, graph, "classification")
-    assert laplace.structure == "kron" and laplace.subnet == sl.Subnet.whole(model)
+    assert laplace.structure == "gram" and len(laplace.subnet) == 3 * 65
     oracle.assert_matches(laplace.predict(graph).mean, p.own_call(model))
 
 

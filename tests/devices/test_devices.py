@@ -56,15 +56,15 @@ def wide():
 
 
 @on_devices
-@pytest.mark.parametrize("structure", ["gram", "kron"])
-def test_the_default_with_no_subnet(structure):
+@pytest.mark.parametrize("choice", ["all", "the last layer", "whole layers"])
+def test_the_default_with_no_subnet(choice):
     def compute(p):
         laplace = sl.fit(p.model, p.batches(), p.likelihood)
-        assert laplace.structure == structure
+        assert f"chose {choice}" in repr(laplace)
         return laplace.log_evidence(), laplace.predict(p.x).covariance
 
-    large = problem(wide, (5,), "classification")
-    assert_same_on_devices(compute, large if structure == "kron" else dense())
+    large = problem(wide, (5,), "regression" if choice == "whole layers" else "classification")
+    assert_same_on_devices(compute, dense() if choice == "all" else large)
 
 
 @on_devices

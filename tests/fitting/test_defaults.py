@@ -30,22 +30,124 @@ def test_only_trainable_weights_are_taken_unless_there_are_none(hidden):
     assert sl.fit(model, data, "classification").subnet == sl.select.Trainable()(model)
     assert list(sl.select.Trainable()(model).counts) == ["0.weight", "0.bias"]
     model.requires_grad_(False)
-    assert sl.fit(model, data, "classification").subnet == sl.Subnet.whole(model)
+    taken = sl.Subnet.whole(model) if hidden == 6 else sl.select.Named("2")(model)
+    assert sl.fit(model, data, "classification").subnet == taken
     with pytest.raises(sl.SubnetlapError, match="requires_grad_"):
         sl.select.Trainable()(model)
 
 
-def test_a_larger_model_gets_kronecker_factors_from_one_reading(tmp_path, device):
+def test_a_larger_classifier_gets_its_last_layer_from_one_reading(tmp_path, device):
     layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(1024, 3)
     model, ((x, y),) = nn.Sequential(*layers).double().to(device), labelled(12, 1, 18, 18)
     with state.unchanged(model):
         laplace = sl.fit(model, iter([(x[:0], y[:0]), *batches(x, y, 5)]), "classification")
-    wanted = sl.fit(model, [(x, y)], "classification", sl.Subnet.whole(model), structure="kron")
+    wanted = sl.fit(model, [(x, y)], "classification", sl.select.Named("4"), structure="kron")
     assert (laplace.structure, laplace.examples) == ("kron", 12)
     assert_matches(laplace.predict(x).covariance, wanted.predict(x).covariance)
-    assert "chose whole layers with 3,123 of the 3,123 weights" in repr(laplace)
+    assert "chose the last layer 4, with 3,075 of the 3,123 weights" in repr(laplace)
     laplace.save(tmp_path / "file")
     assert repr(sl.load(tmp_path / "file", model)) == repr(laplace)
+    by_layer = sl.fit(model, [(x, y)], "classification", structure="kron")
+    assert by_layer.subnet == sl.Subnet.whole(model)
+
+
+class Disordered(nn.Module):
+    """Its last layer is registered first, and another is called after it to no purpose."""
+
+    def __init__(self, tail=lambda model, logits: logits):
+        super().__init__()
+        self.head, self.body, self.spare = nn.Linear(60, 3), nn.Linear(60, 60), nn.Linear(60, 2)
+        self.scale, self.tail = nn.Parameter(torch.tensor(1.5)), tail
+
+    def forward(self, x):
+        hidden = self.body(x).tanh()
+        logits = self.head(hidden)
+        return {"logits": self.tail(self, logits), "spare": self.spare(hidden)}
+
+
+@pytest.mark.parametrize(
+    ("tail", "names", "why"),
+    [
+        (lambda model, z: z, {"head"}, "no backward pass"),
+        (lambda model, z: z * model.scale, {"head"}, "no backward pass"),
+        (lambda model, z: z.cumsum(1) * model.scale, {"head", "scale"}, "cheapest to reach"),
+    ],
+)
+def test_the_last_layer_is_the_one_that_gives_the_outputs(tail, names, why):
+    model, ((x, y),) = seeded(Disordered(tail)), labelled(9, 60)
+    laplace = sl.fit(model, [(x, y)], "classification", output="logits")
+    assert laplace.subnet == sl.select.Named(*names)(model) and why in repr(laplace)
+    exact = sl.fit(model, (x, y), "classification", laplace.subnet, output="logits")
+    assert_matches(laplace.precision(), exact.precision())
+
+
+def test_each_head_gets_its_last_layer_unless_one_has_real_targets():
+    model, ((x, y),) = seeded(Disordered(lambda model, z: z * model.scale)), labelled(9, 60)
+    data = [(x, {"logits": y, "spare": torch.ones(9, 2)})]
+    classes = sl.fit(model, data, {"logits": "classification", "spare": "bernoulli"})
+    assert classes.subnet == sl.select.Named("head", "spare")(model)
+    mixed = sl.fit(model, data, {"logits": "classification", "spare": "regression"})
+    assert "body.weight" in mixed.subnet.counts
+
+
+def test_a_reward_model_gets_its_last_layer():
+    model, x = mlp(inputs=10, hidden=300, outputs=1), normal(18, 10)
+    laplace = sl.fit(model, [((x[:9], x[9:]), torch.arange(9) % 2)], "preference")
+    assert laplace.subnet == sl.select.Named("2")(model) and "no backward pass" in repr(laplace)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(80, 80).requires_grad_(False)
+        self.down, self.up = nn.Linear(80, 10), nn.Linear(10, 80)
+
+    def forward(self, x):
+        return (self.base(x) + self.up(self.down(x))).tanh()
+
+
+def test_the_posterior_stays_on_adapters_but_not_on_top_layers():
+    model, data = seeded(nn.Sequential(Adapted(), Adapted(), nn.Linear(80, 3))), labelled(9, 80)
+    assert sl.fit(model, data, "classification").subnet == sl.select.Trainable()(model)
+    model[0].requires_grad_(False)
+    model[1].requires_grad_(True)
+    assert sl.fit(model, data, "classification").subnet == sl.select.Named("2")(model)
+
+
+@pytest.mark.parametrize("form", [lambda x, y: [(x, y)], lambda x, y: list(zip(x, y, strict=True))])
+def test_real_targets_keep_all_layers_and_are_exact_on_few_examples(form):
+    model, x = mlp(inputs=10, hidden=260, outputs=1), normal(120, 10)
+    laplace = sl.fit(model, form(x, x[:, :1]), "regression")
+    assert (laplace.structure, len(laplace.subnet)) == ("gram", 3121)
+    jacobian = oracle.jacobian(model, x, range(3121))[0].flatten(0, 1)
+    kernel = jacobian @ jacobian.T
+    variances = (kernel - kernel @ torch.linalg.solve(kernel + torch.eye(120), kernel)).diagonal()
+    assert_matches(laplace.predict(x).variance[:, 0], variances)
+
+
+def test_kronecker_factors_on_few_examples_warn_where_they_do_harm(recwarn):
+    model, x = mlp(inputs=10, hidden=260, outputs=1), normal(120, 10)
+    data = [(x, model(x).detach() + 0.1 * normal(120, 1))]
+    layers = sl.fit(model, data, "regression", structure="kron")
+    for call in (layers.tune, lambda: layers.update(x[:3])):
+        with pytest.warns(sl.SubnetlapWarning, match='poor on only 12. examples.*"gram"'):
+            call()
+    last = sl.fit(model, data, "regression", sl.select.Named("2"), structure="kron")
+    default = sl.fit(model, data, "regression")
+    for exact in (last, default):
+        before = exact.predict(x).variance
+        assert (exact.update(x[:3]).predict(x).variance <= before).all()
+        exact.tune()
+    assert not any("Kronecker" in str(warning.message) for warning in recwarn)
+
+
+def test_real_targets_keep_fewer_layers_as_examples_and_outputs_grow():
+    model, x = mlp(inputs=10, hidden=260, outputs=1), normal(3001, 10)
+    many = sl.fit(model, [(x, x[:, :1])], "regression")
+    assert (many.structure, len(many.subnet)) == ("kron", 3121)
+    wide = sl.fit(mlp(hidden=8, outputs=900), [(x[:9, :4], normal(9, 900))], "regression")
+    assert list(wide.subnet.counts) == ["2.weight", "2.bias"]
+    assert "predicting 900 outputs would cost over" in repr(wide)
 
 
 def test_many_outputs_take_the_estimated_curvature_unless_another_is_asked_for():
@@ -65,7 +167,9 @@ def test_layers_are_taken_from_the_output_backwards_within_the_stated_size():
             return x
 
     model = Reversed([nn.Linear(1500, 3), *(nn.Linear(1500, 1500) for _ in range(5))])
-    laplace = sl.fit(model, labelled(2, 1500, dtype=torch.float32), "classification")
+    laplace = sl.fit(
+        model, labelled(2, 1500, dtype=torch.float32), "classification", structure="kron"
+    )
     assert {name[0] for name in laplace.subnet.counts} == set("0123")
     assert "with 4.weight, the factors would pass 134 MB" in repr(laplace)
 
@@ -73,7 +177,9 @@ def test_layers_are_taken_from_the_output_backwards_within_the_stated_size():
 def test_layers_are_taken_within_the_stated_work():
     convolutions = [nn.Conv2d(32, 32, 3, padding=1) for _ in range(8)]
     model = nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
-    laplace = sl.fit(model, labelled(2, 32, 50, 50, dtype=torch.float32), "classification")
+    laplace = sl.fit(
+        model, labelled(2, 32, 50, 50, dtype=torch.float32), "classification", structure="kron"
+    )
     assert next(iter(laplace.subnet.counts)) == "5.weight"
     assert "with 4.weight, the fit would cost over 6 forward passes" in repr(laplace)
 
@@ -89,11 +195,11 @@ class Experts(nn.Module):
         return self.head(h.tanh())
 
 
-@pytest.mark.filterwarnings("error::subnetlap.SubnetlapWarning")
+@pytest.mark.filterwarnings("error::subnetlap.SubnetlapWarning", "ignore:Kronecker factors are")
 def test_layers_that_the_first_examples_miss_are_kept_and_may_change_their_engine():
     model, x, y = seeded(Experts(), 0.1), normal(24, 4), torch.arange(24) % 3
     model.spare, x[:12, 0] = nn.Linear(2, 2), x[:12, 0].abs()
-    early = sl.fit(model, [(x[:12], y[:12])], "classification")
+    early = sl.fit(model, [(x[:12], y[:12])], "classification", structure="kron")
     assert early.subnet == sl.Subnet.whole(model) and repr(early).count("the prior alone") == 4
     later = early.update([(x[12:], y[12:])])
     assert later.plan.engines["first.weight"] != "layerwise" and "400 ⊗ 5" in repr(later)
@@ -111,7 +217,9 @@ def test_work_that_no_rule_sees_counts_too():
         def forward(self, x):
             return self.head(self.lstm(x)[0][:, -1])
 
-    laplace = sl.fit(Reader(), labelled(2, 200, 64, dtype=torch.float32), "classification")
+    laplace = sl.fit(
+        Reader(), labelled(2, 200, 64, dtype=torch.float32), "classification", structure="kron"
+    )
     assert len(laplace.subnet) == 2570 and "leave out lstm" in repr(laplace)
 
 

@@ -24,7 +24,9 @@ from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
 from tests.helpers.second_device.comparing import assert_close, assert_same_on_devices, moved
 from tests.helpers.side_effects import net
 
-pytestmark = pytest.mark.filterwarnings("error::subnetlap.SubnetlapWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::subnetlap.SubnetlapWarning", "ignore:Kronecker factors are poor"
+)
 
 STRUCTURES = ["full", "gram", "diag", "kron"]
 
