@@ -15,7 +15,7 @@ from torch import Tensor
 from ..data.batches import Batch
 from ..data.subsample import AnnotatedBatch
 from ..decisions.held_back import HeldBackScores
-from ..evaluation.ranked import RankedClasses, VocabularyScorer
+from ..evaluation.ranked import RankedClasses, VocabularyScorer, binned
 from ..evaluation.scorers import Columns
 from ..likelihoods.links.quadrature import Quadrature
 from ..novelty.features import NoveltyFeatures
@@ -28,7 +28,8 @@ from ..support import budget
 from ..support.devices import CPU
 from ..support.pieces import slices
 from ..support.reservoir import TableSample
-from .search import Observations, Positions, Search, tune_link
+from .positions import Observations, Positions
+from .search import Search, tune_link
 from .strategy import WEAK, Strategy, candidate_ridges, evidence_terms
 
 _PRIOR_TARGETS = 1024  # that the prior is found on
@@ -170,11 +171,10 @@ class Rounds(Strategy[AnnotatedBatch]):
         return Observations([positions], features, columns["examples"].to(device))
 
     def _positions(self, rows: Tensor, spreads: Tensor) -> Positions:
-        shares = torch.zeros_like(rows)
-        shares[:, 0] = 1
+        f, y = binned(rows[:, :1], rows[:, 1:], self._scorer.classes)
         likelihood = RankedClasses(classes=self._scorer.classes)
         feature_rows = torch.arange(len(rows), device=CPU)
-        return Positions(likelihood, rows[:, None], shares[:, None], spreads[:, None], feature_rows)
+        return Positions(likelihood, f, y, spreads[:, None], feature_rows)
 
     def _scale_and_tolerance(self, columns: Columns) -> tuple[float, float]:
         """The plain network's best scale, and the tolerance for the prior and the link together."""

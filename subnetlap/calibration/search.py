@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,61 +10,25 @@ import torch
 from torch import Tensor
 
 from ..errors import SubnetlapError
-from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.adjustment import Adjustment
 from ..likelihoods.links.quadrature import Quadrature
 from ..novelty.combined import Novelty
-from ..novelty.features import NoveltyFeatures
 from ..posterior.state import FitState
 from ..prediction.predictor import Predictor
+from .positions import Observations, Positions, for_search
 
 _REACH = 1.7  # of the scale's logarithm, around the best one for no variance
 _HIGHEST_ONSET = 8.0
 _SAME_NLL = 1e-3
+_STRIDE = 4  # between the ridges that are tried first
+# The precision of a scale's logarithm: to compare ridges, whose NLL is flat there, and to keep it.
+_ROUGH = 2e-2
+_FINE = 1e-4
 _HOPELESS = 0.2  # nats past the tolerance, from where no wider prior is tried
 # The share of each label that is replaced by the temperature-scaled network's probabilities. What
 # a wider predictive costs is a small difference, which a few hundred labels alone measure poorly.
 _SMOOTHING = 0.7
 _PSEUDO_EXAMPLES = 2  # labelled by the network itself, so that flawless data gives a finite scale
-
-
-@dataclass(frozen=True, eq=False)
-class Positions:
-    """Positions with a target, each as an example of its own."""
-
-    likelihood: FoldedLikelihood
-    f: Tensor  # (n, 1, width)
-    y: Tensor
-    spreads: Tensor  # (n, 1, ridges, g, g), at a curvature scale of 1
-    feature_rows: Tensor  # (n,): where each one's novelty features are among the `Observations`
-    novelty: Tensor | None = None  # (n, 1, 1), once it is learnt
-
-    @classmethod
-    def joined(cls, pieces: Sequence["Positions"]) -> "Positions":
-        """Join pieces of one form, and drop any class weights, as a prediction is scored."""
-        likelihood, y = pieces[0].likelihood.unweighted(torch.cat([piece.y for piece in pieces]))
-        f = torch.cat([piece.f for piece in pieces])
-        spreads = torch.cat([piece.spreads for piece in pieces])
-        return cls(likelihood, f, y, spreads, torch.cat([piece.feature_rows for piece in pieces]))
-
-    def smoothed(self, scale: float, share: float) -> "Positions":
-        """Replace a `share` of each label by what the network says at this `scale`."""
-        return replace(self, y=self.likelihood.link.smoothed_labels(self.f, self.y, scale, share))
-
-
-class Observations(NamedTuple):
-    """All that novelty and the link are tuned on, for one data set."""
-
-    positions: list[Positions]
-    features: NoveltyFeatures  # for each number in `Prediction.novelty` that has a target
-    examples: Tensor  # the number of the example that each row of those belongs to
-
-    def with_novelty(self, novelty: Tensor) -> list[Positions]:
-        """Give the positions, each with the novelty of its row of the features."""
-        return [
-            replace(part, novelty=novelty.to(part.f.device)[part.feature_rows].view(-1, 1, 1))
-            for part in self.positions
-        ]
 
 
 class TunedLink(NamedTuple):
@@ -110,13 +74,17 @@ _Loss = Callable[[Choice], float]
 
 
 class Search:
-    """Searches the ridge and the link's `Adjustment` by the NLL of the `clean` positions."""
+    """Searches the ridge and the link's `Adjustment` by the NLL of the `clean` positions.
+
+    Without shifted data it takes about two hundred NLLs, of a bounded sample on the host.
+    """
 
     def __init__(self, state: FitState, quadrature: Quadrature, clean: Sequence[Positions]) -> None:
         self.ridge_count = clean[0].spreads.shape[2]
         self._state = state
         self._quadrature = quadrature
-        self._clean = clean
+        self._clean = for_search(clean)
+        self._at_ridge: dict[int, float] = {}  # the lowest NLL at each ridge that was tried
         self._allowance = state.likelihood.link.allowance
         self._best_nll = math.inf
         self._log_scales = (0.0, 0.0)  # the bounds on the scale
@@ -126,30 +94,23 @@ class Search:
     def widest(self, tolerance: float | None) -> Choice:
         """Choose the widest prior within its share of the tolerance, then the earliest onset."""
         allowed = self._allowance.tolerance if tolerance is None else tolerance
-        choices = []
-        nlls = []
-        for ridge in range(self.ridge_count):
-            choices.append(self._best_scale(ridge, self._clean_nll))
-            nlls.append(self._clean_nll(choices[-1]))
-            if nlls[-1] > min(nlls) + allowed + _HOPELESS:
-                break
-        self._best_nll = min(nlls)
+        best = self._best_ridge(allowed + _HOPELESS)
+        self._best_nll = self._nll_at(best)
         if not math.isfinite(self._best_nll):
             raise SubnetlapError(
                 "The NLL on the data is not finite for any prior; check the targets."
             )
         if tolerance is None and self._allowance.most_share is not None:
             allowed = min(allowed, self._allowance.most_share * self._best_nll)
-        place = nlls.index(self._best_nll)
         most = self._best_nll + self._allowance.prior_share * allowed + 1e-9
-        while place + 1 < len(nlls) and nlls[place + 1] <= most:
-            place += 1
-        return self._earliest_onset(choices[place], self._best_nll + allowed)
+        widest = self._best_scale(self._widest_ridge(best, most), self._clean_nll, _FINE)
+        return self._earliest_onset(widest, self._best_nll + allowed)
 
     def for_shift(
         self, start: Choice, shifted: Sequence[Positions], tolerance: float | None
     ) -> Choice:
         """After `widest`, minimise the NLL of both data sets, within any tolerance on the clean."""
+        shifted = for_search(shifted)
         allowed = math.inf if tolerance is None else tolerance
         most = max(self._best_nll + allowed, self._clean_nll(start))
 
@@ -161,7 +122,7 @@ class Search:
         if self._allowance.lowest_onset is None:
             choices = [Choice(ridge, start.adjustment) for ridge in ridges]
         else:
-            scanned = [self._best_scale(ridge, loss, start.adjustment) for ridge in ridges[::3]]
+            scanned = [self._best_scale(r, loss, _ROUGH, start.adjustment) for r in ridges[::3]]
             choices = [self._refined(c, loss) for c in [start, *sorted(scanned, key=loss)[:2]]]
         best = min(choices, key=loss)
         # Among priors that do equally well, the narrowest would leave no variance at all.
@@ -183,7 +144,7 @@ class Search:
         count = sum(len(part.f) for part in self._clean)
         self._clean = [part.smoothed(1.0, _PSEUDO_EXAMPLES / (count + 2)) for part in self._clean]
         self._log_scales = (-25.0, 25.0) if is_noise_free else (-7.0, 7.0)
-        plain = self._best_scale(0, self._clean_nll).adjustment.scale
+        plain = self._best_scale(0, self._clean_nll, _FINE).adjustment.scale
         self._clean = [part.smoothed(plain, _SMOOTHING) for part in self._clean]
         lowest = math.log(plain) - _REACH
         if is_noise_free:
@@ -192,6 +153,40 @@ class Search:
             trained = math.sqrt(self._state.totals.squares / self._state.totals.outputs)
             lowest = math.log(min(plain, max(trained, 1e-3 * plain)))
         self._log_scales = (lowest, math.log(plain) + _REACH)
+
+    def _best_ridge(self, hopeless: float) -> int:
+        """Scan some ridges until one is `hopeless` nats off the best, and then look closer."""
+        last = self.ridge_count - 1
+        best = 0
+        for ridge in [*range(0, last, _STRIDE), last]:
+            if self._nll_at(ridge) < self._nll_at(best):
+                best = ridge
+            if self._nll_at(ridge) > self._nll_at(best) + hopeless:
+                break
+        for step in _STRIDE // 2, 1:
+            nearby = max(0, best - step), best, min(last, best + step)
+            best = min(nearby, key=self._nll_at)
+        return best
+
+    def _widest_ridge(self, start: int, most_nll: float) -> int:
+        """The last ridge from `start` on before the NLL passes `most_nll`."""
+        scanned = [ridge for ridge in sorted(self._at_ridge) if ridge > start]
+        too_wide = (ridge for ridge in scanned if self._nll_at(ridge) > most_nll)
+        high = next(too_wide, self.ridge_count)
+        low = max(ridge for ridge in [start, *scanned] if ridge < high)
+        while high - low > 1:
+            middle = (low + high) // 2
+            if self._nll_at(middle) > most_nll:
+                high = middle
+            else:
+                low = middle
+        return low
+
+    def _nll_at(self, ridge: int) -> float:
+        if ridge not in self._at_ridge:
+            choice = self._best_scale(ridge, self._clean_nll, _ROUGH)
+            self._at_ridge[ridge] = self._clean_nll(choice)
+        return self._at_ridge[ridge]
 
     def _nll(self, data: Sequence[Positions], choice: Choice) -> float:
         noise = self.noise(choice)
@@ -209,7 +204,9 @@ class Search:
     def _clean_nll(self, choice: Choice) -> float:
         return self._nll(self._clean, choice)
 
-    def _best_scale(self, ridge: int, loss: _Loss, start: Adjustment | None = None) -> Choice:
+    def _best_scale(
+        self, ridge: int, loss: _Loss, precision: float, start: Adjustment | None = None
+    ) -> Choice:
         from scipy.optimize import minimize_scalar  # slow to import
 
         def at(log_scale: float) -> Choice:
@@ -222,7 +219,7 @@ class Search:
             lambda log_scale: _compress_loss(loss(at(log_scale))),
             bounds=(low, high),
             method="bounded",
-            options={"xatol": 1e-4},
+            options={"xatol": precision},
         )
         return at(result.x)
 

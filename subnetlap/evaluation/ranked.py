@@ -2,7 +2,8 @@
 
 A *ranked row* holds the target's logit, and then all the logits from the largest down. A *thinned*
 one keeps fixed ranks: all of the first, and ever fewer of the later ones. Each entry then stands
-for the classes around it, as in the trapezoidal rule.
+for the classes around it, as in the trapezoidal rule. A *binned* row, for calibration's search, is
+coarser still: a few dozen bins of ranks, each with the logit at its middle.
 """
 
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from ..support.devices import CPU, convert_like, widen
 from .scorers import LEVEL, ClassScorer, Columns, scale_without_slope
 
 _GROWTH = 1.02  # from one kept rank to the next
+_BIN_SHARE = 0.2  # of its first rank, that a bin is wide
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -102,7 +104,7 @@ class VocabularyScorer(ClassScorer):
 
 @dataclass(frozen=True)
 class RankedClasses(CategoricalLikelihood):
-    """The likelihood that calibration's search scores thinned rows f with.
+    """The likelihood that calibration's search scores `binned` rows f with.
 
     Its targets y are shares of the entries, which begin as (1, 0, 0, ...).
     """
@@ -124,15 +126,36 @@ class _RankedLink(SoftmaxLink):
     classes: int = 0
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
-        log_counts = _multiplicities(self.classes, logits).log()
+        log_counts = self._sizes(logits).log()
         return logits - (logits + log_counts).logsumexp(dim=2, keepdim=True)
 
     def _count(self, among: Tensor) -> Tensor:
-        counts = _multiplicities(self.classes, among.double())
-        return (among * counts).sum(dim=2, keepdim=True)
+        return (among * self._sizes(among)).sum(dim=2, keepdim=True)
 
     def smoothed_labels(self, f: Tensor, y: Tensor, scale: float, share: float) -> Tensor:
-        return y.lerp(self._log_softmax(scale * f).exp() * _multiplicities(self.classes, f), share)
+        return y.lerp(self._log_softmax(scale * f).exp() * self._sizes(f), share)
+
+    def _sizes(self, rows: Tensor) -> Tensor:
+        """How many classes each entry of these rows stands for. The target's is 0."""
+        sizes = np.diff(_bin_edges(self.classes), prepend=0.0)
+        return torch.from_numpy(sizes).to(rows.device)
+
+
+def binned(at_target: Tensor, logits: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Give the outputs and the targets of `RankedClasses`, both (n, 1, entries) on the CPU.
+
+    `at_target` is (n, 1). `logits` has those of all `classes`, or a thinned row's other entries.
+    """
+    ranks = np.arange(classes) if logits.shape[1] == classes else _kept_ranks(classes)
+    edges = _bin_edges(classes)
+    middles = (edges[:-1] + edges[1:] - 1) / 2
+    nearest = np.searchsorted((ranks[:-1] + ranks[1:]) / 2, middles)
+    ascending = np.sort(logits.to(CPU).numpy(), axis=1)
+    rows = torch.cat([at_target.to(CPU), torch.from_numpy(ascending[:, -1 - nearest])], dim=1)
+    f = (rows - rows[:, 1:2]).unsqueeze(1)  # so that the target's entry ranks the losses
+    y = torch.zeros_like(f)
+    y[..., 0] = 1
+    return f, y
 
 
 def _ranked(f: Tensor, labels: Tensor) -> Tensor:
@@ -158,3 +181,13 @@ def _exp(logs: Tensor) -> Tensor:
 def _kept_ranks(classes: int) -> np.ndarray:
     steps = np.arange(np.log(classes) / np.log(_GROWTH))
     return np.unique(np.append(_GROWTH**steps, classes).astype(np.int64)) - 1
+
+
+@lru_cache(maxsize=4)
+def _bin_edges(classes: int) -> np.ndarray:
+    """Each bin's first rank, and then `classes`. A bin's size is odd, so that it has a middle."""
+    edges = [0]
+    while edges[-1] < classes:
+        size = 1 + 2 * int(_BIN_SHARE * edges[-1] / 2)
+        edges.append(min(classes, edges[-1] + size))
+    return np.array(edges)
