@@ -8,7 +8,8 @@ The class metrics take a `Prediction`, or probabilities as a tensor or array:
 | any shape, each the chance of a yes (Bernoulli) | values in [0, 1], shaped alike |
 
 Each metric is a mean over all positions (examples, tokens, pixels or outputs), leaving out those
-with the class label -100. A prediction of next tokens takes the labels unshifted, as its fit does.
+with the class label -100, or with NaN for a real target. A prediction of next tokens takes the
+labels unshifted, as its fit does.
 """
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from .errors import SubnetlapError, check_count
 from .evaluation import statistics
-from .evaluation.outcomes import Outcomes, class_outcomes, real_targets, top_label
+from .evaluation.outcomes import Outcomes, class_outcomes, gaussian_mean, real_outcomes, top_label
 from .prediction.result import Prediction, has_field
 from .support.numbers import as_values
 from .types import Array, Numbers, Targets
@@ -33,9 +34,9 @@ def nll(prediction: Prediction | Array, targets: Targets) -> float:
     0.288
     """
     if isinstance(prediction, Prediction) and not has_field(prediction, "probs"):
-        errors = real_targets(prediction, targets) - as_values("mean", prediction.target_mean)
-        variance = as_values("variance", prediction.total_variance)
-        return float(statistics.gaussian_nll(errors, variance).mean())
+        moments = gaussian_mean(prediction), prediction.total_variance
+        values, mean, variance = real_outcomes(targets, *moments)
+        return float(statistics.gaussian_nll(values - mean, variance).mean())
     losses = [
         -statistics.at_targets(block.probs.clamp(min=block.floor).log(), block.targets)
         for block in class_outcomes(prediction, targets)
@@ -83,8 +84,8 @@ def interval_coverage(prediction: Prediction, targets: Targets, level: float = 0
     >>> sl.metrics.interval_coverage(prediction, prediction.mean, level=0.9)
     1.0
     """
-    values = real_targets(prediction, targets)
-    lower, upper = (as_values("interval", end) for end in prediction.interval(level))
+    gaussian_mean(prediction)
+    values, lower, upper = real_outcomes(targets, *prediction.interval(level))
     return float(((lower <= values) & (values <= upper)).double().mean())
 
 

@@ -50,9 +50,9 @@ def test_a_bad_subnet(subnet, words):
 @pytest.mark.parametrize("value", NOT_FINITE)
 @pytest.mark.parametrize(("field", "word"), [("x", "input"), ("y", "target")])
 def test_training_data_that_is_not_finite(device, field, word, value):
-    p = dense("regression", device)
+    p = dense("regression", device, outputs=1, size=None)
     laplace = p.fit()
-    getattr(p, field)[6, 1] = value
+    getattr(p, field)[6, 0] = value
     for call in p.fit, laplace.update, laplace.tune, lambda data: p.fit(data, subnet=5):
         with refused("NaN or infinity", word, "batch 1, row 2"):
             call(p.batches(4))

@@ -20,6 +20,7 @@ from .padding import padding_mask
 from .values import PLAIN_SEQUENCES, Arguments, UserValue
 
 Adapter = Callable[[UserValue], UserValue]
+Origin = tuple[int, int]  # of an example: the user's batch, and its row there
 
 TARGETS = -1  # in place of a leaf's index; further arrays of targets count down from it
 UNCOUNTED = -1  # for the rows of an output that has not been seen yet
@@ -53,6 +54,8 @@ class Batch:
     output_rows: int | None = None  # of the call on a whole batch; None for one that can be cut
     hints: Hints = Hints()
     argument_names: tuple[str, ...] = ()  # of the model's positional parameters, once known
+    # Where each of the user's tables has its first missing value, in case that leads to an error.
+    missing: Mapping[Origin, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -135,7 +138,10 @@ class Batch:
 
     def where(self, row: int) -> str:
         """The place of an example in the user's data, for an error."""
-        return "batch {}, row {}".format(*self.origin[row])
+        number, place = self.origin[row].tolist()
+        missing = self.missing.get((number, place))
+        note = "" if missing is None else f", with a value missing in {missing}"
+        return f"batch {number}, row {place}{note}"
 
     def sharing(self, shared: Collection[int]) -> "Batch":
         """The batch with the leaves at these indices never cut."""
@@ -229,6 +235,7 @@ def join(batches: Sequence[Batch]) -> Batch:
         batches[0].with_tensors([torch.cat(column) for column in columns]),
         targets=torch.cat(targets) if targets else None,
         origin=np.concatenate([batch.origin for batch in batches]),
+        missing={at: place for batch in batches for at, place in batch.missing.items()},
     )
 
 
@@ -244,7 +251,11 @@ def first_bad_row(good: Tensor) -> int | None:
 
 
 def check_finite(batch: Batch) -> None:
-    """Refuse NaN and infinity in training data. An additive attention mask may hold −∞."""
+    """Refuse infinity in training data, and NaN for an example's only target.
+
+    An additive attention mask may hold −∞. Any other NaN is a missing value: the likelihood judges
+    one among the targets, and the model's outputs show whether it handles one among the inputs.
+    """
     paths = paths_of(batch.tree)
     named = [
         ("input" + "".join(map(str, paths[index][1:])), batch.leaves[index])
@@ -253,7 +264,9 @@ def check_finite(batch: Batch) -> None:
     for name, tensor in [*named, ("the target", batch.targets)]:
         if tensor is None or not tensor.is_floating_point() or tensor.sum().isfinite():
             continue
-        good = tensor < torch.inf if "mask" in name else tensor.isfinite()
+        good = tensor != torch.inf if "mask" in name else ~tensor.isinf()
+        if name == "the target" and tensor.numel() == len(tensor):
+            good = tensor.isfinite()
         row = first_bad_row(good)
         if row is not None:
             raise SubnetlapError(

@@ -30,31 +30,32 @@ def column_names(value: PandasValue) -> tuple[str, ...]:
     return () if are_numbers else tuple(map(str, value.columns))
 
 
-def table_values(table: PandasValue, what: str, *, allow_missing: bool) -> np.ndarray:
+def table_values(table: PandasValue, what: str) -> np.ndarray:
     """The table as an array whose dtype holds every column. A missing value is NaN.
 
     `what` names the table in errors.
     """
     frame = table.to_frame() if table.ndim == 1 else table
-
-    def name(column: int) -> str:
-        label = frame.columns[column] if table.ndim == 2 else table.name
-        return what if label is None else f"the column {label!r} of {what}"
-
     if not frame.shape[1]:
         raise SubnetlapError(f"There are no columns in {what}.")
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes):
         values = frame.to_numpy(np.result_type(*set(frame.dtypes)))
     else:
-        columns = [_numbers(frame.iloc[:, index], name(index)) for index in range(frame.shape[1])]
+        places = range(frame.shape[1])
+        columns = [_numbers(frame.iloc[:, at], _column_name(table, at, what)) for at in places]
         values = np.stack(columns, axis=1)
-    if not allow_missing and values.dtype.kind == "f" and np.isnan(values).any():
-        row, column = np.argwhere(np.isnan(values))[0]
-        raise SubnetlapError(
-            f"A value is missing (NaN) in {name(column)}, at the index {frame.index[row]}; fill "
-            "the gaps as for training, or drop those rows with .dropna()."
-        )
     return values if table.ndim == 2 else values[:, 0]
+
+
+def first_missing(value: PandasValue, what: str) -> dict[int, str]:
+    """The row of a table's first missing value, if any, and its place in the user's terms."""
+    if not is_table(value):
+        return {}
+    is_missing = value.isna().to_numpy()
+    if not is_missing.any():
+        return {}
+    row, column = divmod(int(is_missing.argmax()), is_missing.size // len(value))
+    return {row: f"{_column_name(value, column, what)}, at the index {value.index[row]}"}
 
 
 def require_aligned(values: Iterable[PandasValue], number: int) -> None:
@@ -78,6 +79,11 @@ def require_aligned(values: Iterable[PandasValue], number: int) -> None:
 def counts_rows(index: PandasValue, start: int = 0) -> bool:
     """Whether a table's index only numbers its rows, from `start` on."""
     return np.array_equal(index, np.arange(start, start + len(index)))
+
+
+def _column_name(table: PandasValue, column: int, what: str) -> str:
+    label = table.columns[column] if table.ndim == 2 else table.name
+    return what if label is None else f"the column {label!r} of {what}"
 
 
 def _numbers(column: PandasValue, name: str) -> np.ndarray:

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..errors import SubnetlapError
 from ..support.torch_internals import TreeSpec, tree_flatten, tree_unflatten
-from .batches import TARGETS, Batch, Hints, origin_of
-from .frames import column_names, is_table, require_aligned, table_values
+from .batches import TARGETS, Batch, Hints, Origin, origin_of
+from .frames import column_names, first_missing, is_table, require_aligned, table_values
 from .graphs import holds_tensors, is_uncuttable
 from .sharing import is_marked, was_an_array
 from .values import (
@@ -118,6 +118,7 @@ def _read(inputs: UserValue, targets: UserValue, number: int) -> Batch:
         args = inputs if is_sequence(inputs) else [inputs]
         call = tuple(map(_with_plain_dicts, args)), {}
     leaves, tree = tree_flatten(call, is_uncuttable)
+    missing = _missing_values(leaves, targets, number)
     converted = _convert_arrays(leaves, targets, number)
     if converted:
         call = tree_unflatten(leaves, tree)
@@ -133,7 +134,16 @@ def _read(inputs: UserValue, targets: UserValue, number: int) -> Batch:
     if targets is not None:
         targets, counted = _read_targets(targets, number)
     hints = Hints(_marked(leaves), arrays, columns, counted)
-    return batch_of_leaves(tuple(leaves), tree, targets, number, hints)
+    return replace(batch_of_leaves(tuple(leaves), tree, targets, number, hints), missing=missing)
+
+
+def _missing_values(leaves: list[object], targets: object, number: int) -> dict[Origin, str]:
+    """A labelled batch's `Batch.missing`."""
+    places = first_missing(targets, "the target")
+    if targets is not None:
+        for leaf in leaves:
+            places |= first_missing(leaf, "an input")
+    return {(number, row): place for row, place in places.items()}
 
 
 def _convert_arrays(
@@ -145,7 +155,7 @@ def _convert_arrays(
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, np.ndarray) or is_table(leaf):
             what = f"an input of batch {number}"
-            leaves[index] = _from_array(leaf, what, allow_missing=targets is None)
+            leaves[index] = _from_array(leaf, what)
             converted[id(leaves[index])] = column_names(leaf)
     return converted
 
@@ -186,10 +196,10 @@ def _is_one_leaf(node: UserValue, call: Arguments, examples: int) -> bool:
     return not lengths or (len(node) == examples and lengths != {examples})
 
 
-def _from_array(array: UserValue, what: str, *, allow_missing: bool) -> Tensor | np.ndarray:
+def _from_array(array: UserValue, what: str) -> Tensor | np.ndarray:
     """A tensor, unless the array holds something else than numbers."""
     if is_table(array):
-        array = table_values(array, what, allow_missing=allow_missing)
+        array = table_values(array, what)
     if np.ma.is_masked(array):
         raise SubnetlapError(_MASKED.format(what.capitalize()))
     if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
@@ -218,7 +228,7 @@ def _read_targets(targets: UserValue, number: int) -> tuple[Tensor, list[int] | 
             targets = targets.filled(0)
             counted = np.flatnonzero(~hidden[:, 0]).tolist()
     if isinstance(targets, np.ndarray) or is_table(targets):
-        targets = _from_array(targets, f"the target of batch {number}", allow_missing=False)
+        targets = _from_array(targets, f"the target of batch {number}")
     if not isinstance(targets, Tensor):
         raise SubnetlapError(
             f"The targets of batch {number} are not one array of numbers. {_FORMS}"

@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..errors import SubnetlapError
+from ..errors import SubnetlapError, warn
 from ..model.layout import OutputLayout
 from ..support.devices import CPU
 from ..support.saved import Saved
@@ -76,9 +76,7 @@ class Guarantees:
         """Give the ends of intervals that hold a real target with a chance of at least `level`."""
         factor: Tensor | float = self._scores("misfit").bound(level)
         if tuple(mean.shape[1:]) == self.shape:
-            columns = self.tables["misfit"].split(1, dim=1)
-            bounds = [_SortedScores(column).bound(level) for column in columns]
-            factor = mean.new_tensor(bounds).view(mean.shape[1:])
+            factor = mean.new_tensor(self._bounds_by_output(level)).view(mean.shape[1:])
         rounding = 2 * torch.finfo(mean.dtype).eps * mean.abs()
         reach = (1 + _ROUNDING) * factor * variance.sqrt() + rounding
         return mean - reach, mean + reach
@@ -125,6 +123,21 @@ class Guarantees:
         if shape is not None and math.prod(shape) != tables["misfit"].shape[1]:
             raise KeyError("held_back")
         return cls(tables, header["axis"], shape)
+
+    def _bounds_by_output(self, level: float) -> list[float]:
+        """Each real output's own bound, or that of all where too many targets were missing."""
+        columns = [_SortedScores(column) for column in self.tables["misfit"].split(1, dim=1)]
+        rare = [
+            at for at, scores in enumerate(columns) if scores.examples < _fewest_examples(level)
+        ]
+        if rare:
+            warn(
+                f"The outputs {rare} had too few calibration targets for a promise of their own at "
+                f"level={level:g}, so they take the bound of all outputs. Calibrate on more."
+            )
+        for at in rare:
+            columns[at] = self._scores("misfit")
+        return [scores.bound(level) for scores in columns]
 
     def _table(self, name: str) -> Tensor:
         return self.tables.get(name, torch.empty(0, 1, device=CPU))

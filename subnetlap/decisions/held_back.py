@@ -54,14 +54,15 @@ class HeldBackScores:
         elif "total_variance" in fields:
             errors = layout.unfold(observed) - fields["target_mean"].to(CPU).double()
             scores = errors.abs() / fields["total_variance"].to(CPU).double().sqrt()
-            tables["misfit"] = self._pick_among_all(scores.reshape(len(y), -1))
+            known = ~layout.unfold(observed).isnan().reshape(len(y), -1)
+            tables["misfit"] = self._pick_among_all(scores.reshape(len(y), -1), known)
             self._real_shapes.add(tuple(scores.shape[1:]))
         if "novelty" in fields:
             novelty = fields["novelty"].to(CPU).reshape(len(y), -1)
             if labels is not None and novelty.shape == labels.shape:
                 tables["novelty"] = _pick(novelty, labels >= 0, order)
             else:
-                tables["novelty"] = self._pick_among_all(novelty)
+                tables["novelty"] = self._pick_among_all(novelty, torch.ones_like(novelty).bool())
         detached = {name: table.detach() for name, table in tables.items()}
         self._sample.add(detached, keys=keys[:, 0].numpy())
 
@@ -72,13 +73,13 @@ class HeldBackScores:
         shape = shapes[0] if by_output else None
         return Guarantees(self._sample.sample(by_key=True), self._axis, shape)
 
-    def _pick_among_all(self, scores: Tensor) -> Tensor:
-        """`_pick` where all positions count. A few keep their columns, one for each output."""
+    def _pick_among_all(self, scores: Tensor, counted: Tensor) -> Tensor:
+        """`_pick` where any output may count. A few keep their columns, one for each output."""
         if scores.shape[1] <= _MOST_POSITIONS:
-            return _worst_for_nan(scores).float()
+            return _worst_for_nan(scores).masked_fill(~counted, math.nan).float()
         numbers = range(self._sample.seen, self._sample.seen + len(scores))
         order = np.stack([generator(2 + number).random(scores.shape[1]) for number in numbers])
-        return _pick(scores, torch.ones_like(scores, dtype=torch.bool), torch.from_numpy(order))
+        return _pick(scores, counted, torch.from_numpy(order))
 
 
 def _hard_labels(observed: Tensor, coins: Tensor) -> Tensor:

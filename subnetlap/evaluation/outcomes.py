@@ -75,13 +75,17 @@ def gaussian_mean(prediction: object) -> Tensor:
     return prediction.target_mean
 
 
-def real_targets(prediction: object, targets: object) -> Tensor:
-    """Check real targets, and shape them like the prediction's `target_mean`."""
-    shape = gaussian_mean(prediction).shape
-    values = as_values("targets", targets)
+def real_outcomes(targets: object, *predicted: Tensor) -> list[Tensor]:
+    """Give the real targets that are not missing, then each `predicted` tensor at those: (n,)."""
+    shape = predicted[0].shape
+    values = as_values("targets", targets, allow_nan=True)
     if not alike(values.shape, shape):
         raise misfit_error(values, shape)
-    return values.reshape(shape)
+    known = ~values.reshape(shape).isnan()
+    if not known.any():
+        raise SubnetlapError("Every target is NaN, so there is nothing to score.")
+    tensors = [values.reshape(shape), *predicted]
+    return [as_values("The prediction", tensor.to(CPU)[known]) for tensor in tensors]
 
 
 def _probabilities(prediction: object) -> tuple[Tensor, torch.finfo]:

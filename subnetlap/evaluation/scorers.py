@@ -211,7 +211,7 @@ class RealScorer(Scorer):
 
     def targets(self, observed: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         values = observed.to(CPU).flatten(1)
-        return values.unsqueeze(2), torch.ones_like(values, dtype=torch.bool)
+        return values.unsqueeze(2), ~values.isnan()
 
     def scaled(self, rows: Tensor, scale: Tensor | float) -> Tensor:
         return torch.cat([rows[:, :1], rows[:, 1:] * scale**2], dim=1)

@@ -1,5 +1,6 @@
 """One rank's pass over labelled data: the curvature, and the sums that the evidence needs."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -89,7 +90,8 @@ class Accumulator:
             sums.append(torch.stack([*spec.likelihood.evidence_terms(chunk.f, chunk.y), *squares]))
             del chunk
         count = len(group.batch)
-        self.totals += Totals(count, count * layout.positions * layout.width, drawn=count * signs)
+        outputs = count * layout.positions * layout.width - spec.likelihood.noise.missing(group.y)
+        self.totals += Totals(count, outputs, drawn=count * signs)
         return torch.stack(sums).sum(dim=0)
 
     def _noise_groups(self, group: Linearisation) -> list[int]:
@@ -97,10 +99,10 @@ class Accumulator:
         noise = self.spec.likelihood.noise
         shape = self.spec.noise_shape(group.layout)
         if shape and not self.totals.examples:
-            self.keep_noise_groups(noise.group_count(shape))
+            self.keep_noise_groups(math.prod(shape))
             device = self.curvature.device
-            self.residual_squares = torch.zeros(shape, dtype=torch.float64, device=device)
-        if self.residual_squares is None or self.residual_squares.shape != shape:
+            self.residual_squares = torch.zeros(*shape, 2, dtype=torch.float64, device=device)
+        if self.residual_squares is None or self.residual_squares.shape[:-1] != shape:
             self.keep_noise_groups(0)
         if not self.curvature.noise_groups:
             return []
@@ -120,8 +122,8 @@ class Accumulator:
         earlier = self.residual_squares
         if noise_groups and earlier is not None:
             noise = self.spec.likelihood.noise
-            squares = noise.residual_sums(chunk.f, chunk.y, chunk.group.layout, earlier.shape)
-            self.residual_squares = earlier + squares
+            sums = noise.residual_sums(chunk.f, chunk.y, chunk.group.layout, earlier.shape[:-1])
+            self.residual_squares = earlier + sums
 
 
 def _warn_of_unshifted_labels(group: Linearisation) -> None:

@@ -65,6 +65,8 @@ def add_data(
     merge_sums(sums, ranks)
     if sums.totals.examples == old.totals.examples:
         raise empty_data_error()
+    if data.has_targets and sums.totals.outputs == old.totals.outputs:
+        raise SubnetlapError("Every target is NaN. Repair them, or pass the inputs alone.")
     new = replace(
         old,
         spec=sums.spec,
@@ -123,8 +125,8 @@ def _check_curvature(state: FitState, is_first: bool) -> None:
         if not finite:
             raise SubnetlapError(
                 f"The gradient of {part.name} is NaN or infinite on some example, though the "
-                "outputs are finite. Look for a square root or norm at zero, or an overflow in "
-                "half precision."
+                "outputs are finite. Look for a square root or norm at zero, an overflow in half "
+                "precision, or a NaN input that is masked only after it has met a weight."
             )
     if not is_first:
         return

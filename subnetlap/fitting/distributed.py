@@ -69,7 +69,7 @@ def _merge_residual_squares(sums: Accumulator, ranks: Ranks, have_data: list[boo
     count = 0
     if len(squares) == sum(have_data) and len({tensor.shape for tensor in squares}) == 1:
         sums.residual_squares = torch.stack(squares).sum(dim=0)
-        count = sums.spec.likelihood.noise.group_count(squares[0].shape)
+        count = squares[0][..., 0].numel()
     ranks.together(lambda: sums.keep_noise_groups(count))
 
 

@@ -13,7 +13,7 @@ from ..model.layout import TOGETHER, OutputLayout
 from ..support.devices import convert_like, to_float64
 from .axes import squeezed
 from .base import FoldedLikelihood
-from .labels import Labels, targets_of
+from .labels import Labels, refuse_missing, targets_of
 from .links.base import Link
 
 
@@ -119,6 +119,7 @@ class _AsGiven(Labels):
     """Leaves the targets in whatever shape the user's formula takes."""
 
     def fold(self, batch: Batch, layout: OutputLayout) -> Tensor:
+        refuse_missing(batch)
         targets = targets_of(batch).clone()
         if targets.is_floating_point():
             targets = to_float64(targets)

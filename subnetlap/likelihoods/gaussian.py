@@ -17,7 +17,7 @@ from ..support.devices import CPU
 from ..support.randomness import normal
 from .axes import squeezed
 from .base import FoldedLikelihood
-from .labels import Labels, targets_of
+from .labels import Labels, RealLabels, targets_of
 from .links.base import Link
 from .links.real import LOG_TWO_PI, GaussianLink
 from .noise import GaussianNoise, Noise
@@ -49,7 +49,7 @@ class GaussianLikelihood(FoldedLikelihood):
         return _log_normaliser(y) - self._noise.squares(f, y).sum(dim=1) / 2
 
     def hessian_root(self, f: Tensor, y: Tensor) -> Tensor:
-        return y[..., 1, None, None].reciprocal()
+        return (self._noise.counts(y) / y[..., 1])[..., None, None]
 
     def sample(self, f: Tensor, layout: OutputLayout, rng: np.random.Generator) -> Tensor:
         deviations = self._noise.factor * self._noise.folded_pattern(layout, f.device)
@@ -72,7 +72,7 @@ class GaussianLikelihood(FoldedLikelihood):
 
 
 @dataclass(frozen=True)
-class _NoisyValues(Labels):
+class _NoisyValues(RealLabels):
     """Folds to (batch, positions, 2): each target, and its noise at a factor of 1."""
 
     noise: GaussianNoise
@@ -97,7 +97,8 @@ class _NoisyValues(Labels):
 
 
 def _log_normaliser(y: Tensor) -> Tensor:
-    return -(y[..., 1].log() + LOG_TWO_PI / 2).sum(dim=1)
+    terms = y[..., 1].log() + LOG_TWO_PI / 2
+    return -terms.masked_fill(y[..., 0].isnan(), 0).sum(dim=1)
 
 
 def _known_noise(batch: Batch, shape: tuple[int, ...]) -> Tensor:

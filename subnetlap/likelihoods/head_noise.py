@@ -40,11 +40,7 @@ class HeadNoise(Noise):
 
     @property
     def group_shape(self) -> tuple[int, ...]:
-        """For each head, the sum of its squared residuals and their number."""
-        return (len(self.heads), 2) if any(noise.is_free for noise in self.heads) else ()
-
-    def group_count(self, shape: Sequence[int]) -> int:
-        return shape[0]
+        return (len(self.heads),) if any(noise.is_free for noise in self.heads) else ()
 
     def sketch_count(self, draws: int) -> int:
         return draws * len(self.heads) if self.group_shape else draws
@@ -56,19 +52,11 @@ class HeadNoise(Noise):
     def residual_sums(
         self, f: Tensor, y: Tensor, layout: OutputLayout, shape: Sequence[int]
     ) -> Tensor:
-        sums = f.new_zeros(shape)
+        sums = f.new_zeros(*shape, 2)
         for index, (head, head_f, head_y) in enumerate(self.joined.split(f, y)):
             if head.likelihood.noise.is_free:
-                squares = head.likelihood.noise.squares(head_f, head_y)
-                sums[index, 0] = squares.sum()
-                sums[index, 1] = squares.numel()
+                sums[index] = head.likelihood.noise.residual_sums(head_f, head_y, head.layout, ())
         return sums
-
-    def by_group(self, sums: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
-        return sums[:, 0], sums[:, 1]
-
-    def reweighted_sums(self, sums: Tensor, gains: Tensor) -> Tensor:
-        return torch.stack([sums[:, 0] * gains, sums[:, 1]], dim=1)
 
     def times(self, factors: Tensor, shape: Sequence[int]) -> Self:
         pairs = zip(self.heads, factors.tolist(), strict=True)

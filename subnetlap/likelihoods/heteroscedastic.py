@@ -13,7 +13,7 @@ from ..support.devices import CPU, to_float64
 from ..support.randomness import normal
 from .axes import axis_of_pairs, halved
 from .base import FoldedLikelihood
-from .labels import Labels, aligned, targets_of
+from .labels import Labels, RealLabels, aligned, residuals, targets_of
 from .links.base import Link
 from .links.real import LOG_TWO_PI, HeteroscedasticLink
 
@@ -32,14 +32,15 @@ class HeteroscedasticLikelihood(FoldedLikelihood):
 
     def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
         mean, log_variance = f.chunk(2, dim=2)
-        terms = (y - mean).square() * (-log_variance).exp() + log_variance + LOG_TWO_PI
-        return -terms.sum(dim=(1, 2)) / 2
+        terms = residuals(y, mean).square() * (-log_variance).exp() + log_variance + LOG_TWO_PI
+        return -terms.masked_fill(y.isnan(), 0).sum(dim=(1, 2)) / 2
 
     def hessian_root(self, f: Tensor, y: Tensor) -> Tensor:
         # The Hessian is indefinite, so this is a root of its expectation, the Fisher.
         _, log_variance = f.chunk(2, dim=2)
         halves = [(-log_variance / 2).exp(), torch.full_like(log_variance, math.sqrt(0.5))]
-        return torch.cat(halves, dim=2).diag_embed()
+        is_missing = y.isnan().repeat(1, 1, 2)
+        return torch.cat(halves, dim=2).masked_fill(is_missing, 0).diag_embed()
 
     def sample(self, f: Tensor, layout: OutputLayout, rng: np.random.Generator) -> Tensor:
         mean, log_variance = f.chunk(2, dim=2)
@@ -51,7 +52,7 @@ class HeteroscedasticLikelihood(FoldedLikelihood):
         return OutputLayout(shape, axis_of_pairs(shape, targets, class_dim))
 
 
-class _OneForEachMean(Labels):
+class _OneForEachMean(RealLabels):
     """Folds to (batch, positions, D)."""
 
     def fold(self, batch: Batch, layout: OutputLayout) -> Tensor:

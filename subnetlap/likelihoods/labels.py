@@ -22,6 +22,7 @@ class Labels:
     """Reads a likelihood's targets. This default takes one number for each output."""
 
     are_shifted: ClassVar[bool] = False  # whether each position predicts the label after it
+    may_be_missing: ClassVar[bool] = False  # whether NaN stands for a real target that is not known
 
     def configure(self, call: ModelCall) -> ModelCall:
         """The call that gives this likelihood's outputs, and reads its batches."""
@@ -29,13 +30,15 @@ class Labels:
 
     def fold(self, batch: Batch, layout: OutputLayout) -> Tensor:
         """Check the batch's targets, and fold them like the outputs. This is the y of all else."""
+        if not self.may_be_missing:
+            refuse_missing(batch)
         return layout.fold(to_float64(aligned(targets_of(batch), layout.shape)))
 
     def observed(self, y: Tensor) -> Tensor:
         """What was seen, without weights or noise, to score a prediction against.
 
-        That is real values (batch, positions, D); labels (batch, positions), with −1 for none; or
-        the classes' shares (batch, positions, C), all zero for none.
+        That is real values (batch, positions, D), with NaN for none; labels (batch, positions),
+        with −1 for none; or the classes' shares (batch, positions, C), all zero for none.
         """
         return y
 
@@ -54,6 +57,20 @@ class Labels:
         """The batch with `placeholders` for its targets, if there are such."""
         targets = self.placeholders(batch, layout)
         return None if targets is None else replace(batch, targets=targets)
+
+
+class RealLabels(Labels):
+    """Real targets, of which any may be missing."""
+
+    may_be_missing = True
+
+    def counted(self, y: Tensor, layout: OutputLayout) -> Tensor:
+        return ~self.observed(y).isnan().all(dim=2)
+
+
+def residuals(values: Tensor, mean: Tensor) -> Tensor:
+    """Real targets less their `mean`. A missing one gives zero, and no gradient."""
+    return (values - mean).masked_fill(values.isnan(), 0)
 
 
 def targets_of(batch: Batch) -> Tensor:
@@ -86,6 +103,14 @@ def refuse_bad_target(good: Tensor, targets: Tensor, batch: Batch, rule: str) ->
     if row is not None:
         value = targets[row][~good[row]].reshape(-1)[0].item()
         raise SubnetlapError(f"Label {value} in {batch.where(row)} is invalid: {rule}.")
+
+
+def refuse_missing(batch: Batch) -> None:
+    """Refuse NaN among the targets of a likelihood that gives it no meaning."""
+    targets = targets_of(batch)
+    rule = 'NaN marks a missing target only for "regression" and "heteroscedastic"'
+    if targets.is_floating_point():
+        refuse_bad_target(~targets.isnan(), targets, batch, rule)
 
 
 def weight_tuple(name: str, value: Numbers | None) -> tuple[float, ...] | None:

@@ -1,6 +1,5 @@
 """The part of a likelihood that tuning may change: the size of its noise."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,6 +13,7 @@ from ..model.layout import OutputLayout
 from ..support.devices import send
 from ..support.numbers import check_values, host_values
 from ..types import Numbers
+from .labels import residuals
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,16 @@ class Noise:
         return self
 
     def squares(self, f: Tensor, y: Tensor) -> Tensor:
-        """Squared residuals in units of the pattern, (batch, positions)."""
+        """Squared residuals in units of the pattern, (batch, positions). Zero without a target."""
         raise NotImplementedError
+
+    def counts(self, y: Tensor) -> Tensor:
+        """(batch, positions): 1 for each of the `squares` that has a target, and else 0."""
+        raise NotImplementedError
+
+    def missing(self, y: Tensor) -> int:
+        """How many of the outputs have no residual to tell of this noise, for want of a target."""
+        return 0
 
     def scaled_targets(self, y: Tensor, factors: Tensor) -> Tensor:
         """The targets as if each position's noise were `factors` (positions,) times as large."""
@@ -72,12 +80,8 @@ class Noise:
 
     @property
     def group_shape(self) -> tuple[int, ...]:
-        """That of `residual_sums`, if the groups are something other than the outputs."""
+        """How the groups are arranged, if they are something other than the outputs."""
         return ()
-
-    def group_count(self, shape: Sequence[int]) -> int:
-        """How many groups `residual_sums` of this shape speak of."""
-        return math.prod(shape)
 
     def sketch_count(self, draws: int) -> int:
         """How many vectors a sketch makes of so many draws. Each lies within one group."""
@@ -90,20 +94,22 @@ class Noise:
     def residual_sums(
         self, f: Tensor, y: Tensor, layout: OutputLayout, shape: Sequence[int]
     ) -> Tensor:
-        """The `squares`, summed within each group, in this `shape`."""
-        return self.squares(f, y).reshape(len(f), *layout.shape).sum_to_size(shape)
+        """(*shape, 2): the `squares` and their `counts`, summed within groups of this `shape`."""
+        terms = torch.stack([self.squares(f, y), self.counts(y)], dim=2)
+        return terms.reshape(len(f), *layout.shape, 2).sum_to_size(*shape, 2)
 
     def by_group(self, sums: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
-        """Read `residual_sums` over so many `outputs` as each group's squares, and their number."""
-        return sums.flatten(), torch.full_like(sums, outputs / sums.numel()).flatten()
+        """Read `residual_sums` as each group's squares, and their number."""
+        return sums[..., 0].flatten(), sums[..., 1].flatten()
 
     def reweighted_sums(self, sums: Tensor, gains: Tensor) -> Tensor:
         """`residual_sums` with each group's squares times its entry of `gains`."""
-        return sums * gains.view(sums.shape)
+        squares, counts = sums.unbind(dim=-1)
+        return torch.stack([squares * gains.view_as(squares), counts], dim=-1)
 
     def times(self, factors: Tensor, shape: Sequence[int]) -> Self:
         """The noise times a factor for each group, where `residual_sums` have this `shape`."""
-        return self.given(self.std * factors.view(*shape))
+        return self.given(self.std * factors.view(*shape[:-1]))
 
 
 @dataclass(frozen=True)
@@ -163,7 +169,13 @@ class GaussianNoise(Noise):
         return replace(self.absorbed(), is_free=False, typical=None)
 
     def squares(self, f: Tensor, y: Tensor) -> Tensor:
-        return ((f[..., 0] - y[..., 0]) / y[..., 1]).square()
+        return (residuals(y[..., 0], f[..., 0]) / y[..., 1]).square()
+
+    def counts(self, y: Tensor) -> Tensor:
+        return (~y[..., 0].isnan()).to(y.dtype)
+
+    def missing(self, y: Tensor) -> int:
+        return int(y[..., 0].isnan().sum())
 
     def scaled_targets(self, y: Tensor, factors: Tensor) -> Tensor:
         return torch.cat([y[..., :1], y[..., 1:] * factors[:, None]], dim=2)

@@ -184,8 +184,13 @@ def linearise(session: Session, spec: CurvatureSpec, batch: Batch) -> Linearisat
 def require_finite(outputs: Tensor, batch: Batch, start: int = 0) -> None:
     """Refuse outputs that hold NaN or infinity. They are those of the batch from row `start`."""
     row = first_bad_row(outputs.isfinite())
-    if row is not None:
-        raise SubnetlapError(
-            f"The model's output for {batch.where(start + row)} (counting from 0) holds NaN or "
-            "infinity; drop that example, or mend the model."
-        )
+    if row is None:
+        return
+    row += start
+    cure = "drop that example, or mend the model"
+    if not batch.is_whole and any(x[row].isnan().any() for x in batch.tensors):
+        cure = "its input has a NaN, so fill that in as for training, or drop the example"
+    raise SubnetlapError(
+        f"The model's output for {batch.where(row)} (counting from 0) holds NaN or infinity; "
+        f"{cure}."
+    )

@@ -23,7 +23,7 @@ Rule = type | Callable[[Json], bool] | dict[str, "Rule"] | list["Rule"]
 _DEEPEST = 64
 _MOST_HEADS = 2**16
 # How the names of the tensors that hold sums over the data begin.
-_SUMS = "curvature", "rows.", "layers.", "outputs.", "residual_squares", "shift", "novelty."
+_SUMS = "curvature", "rows.", "layers.", "outputs.", "residual_", "shift", "novelty."
 
 
 def _number(value: Json) -> bool:
@@ -206,6 +206,6 @@ def _is_a_sum(name: str, tensor: Tensor) -> bool:
     dtypes = (torch.float32, torch.float64) if name.startswith("rows.") else (torch.float64,)
     if tensor.dtype not in dtypes:
         return False
-    may_be_negative = not name.endswith(("positions", "squares"))
+    may_be_negative = not name.endswith(("positions", "squares", "residual_counts"))
     low, high = map(float, torch.aminmax(tensor)) if tensor.numel() else (0, 0)
     return math.isfinite(low) and math.isfinite(high) and (low >= 0 or may_be_negative)

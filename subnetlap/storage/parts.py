@@ -208,18 +208,35 @@ def _read_curvature(saved: Saved, subnet: Subnet, device: torch.device) -> Struc
 
 
 def _write_shares(state: FitState) -> Part:
-    if state.residual_squares is None:
+    sums = state.residual_squares
+    if sums is None:
         return Part(1)
     saved = by_noise_group(state.curvature).saved_shares()
-    return Part(1, saved.header, {**saved.tensors, "residual_squares": state.residual_squares})
+    if state.likelihood.noise.group_shape:  # heads have always kept their counts
+        return Part(1, saved.header, {**saved.tensors, "residual_squares": sums})
+    squares, counts = sums.unbind(dim=-1)
+    tensors = {**saved.tensors, "residual_squares": squares.contiguous()}
+    if torch.equal(counts, _even_counts(squares, state)):
+        return Part(1, saved.header, tensors)
+    return Part(3, saved.header, {**tensors, "residual_counts": counts.contiguous()})
 
 
 def _read_shares(saved: Saved, state: FitState, device: torch.device) -> FitState:
-    squares = saved.tensors.get("residual_squares")
-    if squares is not None:
-        count = state.likelihood.noise.group_count(squares.shape)
-        by_noise_group(state.curvature).restore_shares(saved, count, device)
-    return replace(state, residual_squares=squares)
+    sums = saved.tensors.get("residual_squares")
+    if sums is None:
+        return state
+    if not state.likelihood.noise.group_shape:
+        counts = _even_counts(sums, state)
+        if "residual_counts" in saved.tensors:
+            counts = saved.shaped("residual_counts", *sums.shape)
+        sums = torch.stack([sums, counts], dim=-1)
+    by_noise_group(state.curvature).restore_shares(saved, sums[..., 0].numel(), device)
+    return replace(state, residual_squares=sums)
+
+
+def _even_counts(squares: Tensor, state: FitState) -> Tensor:
+    """How many residuals each output has, if no target was missing."""
+    return torch.full_like(squares, state.totals.outputs / max(1, squares.numel()))
 
 
 # The calibration. An older reader would predict without it, or without some of it.

@@ -37,8 +37,8 @@ def check_values(name: str, value: object) -> None:
             raise SubnetlapError(f"{name} must be {need}; got {float(bad[0])}.")
 
 
-def as_values(name: str, value: object) -> Tensor:
-    """Read numbers as float64 on the CPU, refusing NaN. A single number becomes one example."""
+def as_values(name: str, value: object, *, allow_nan: bool = False) -> Tensor:
+    """Read numbers as float64 on the CPU. A single number becomes one example."""
     try:
         dtype = None if isinstance(value, Tensor) else torch.float64
         values = torch.as_tensor(value, dtype=dtype, device=CPU).detach().double()
@@ -48,6 +48,6 @@ def as_values(name: str, value: object) -> Tensor:
         ) from None
     if not values.numel():
         raise SubnetlapError(f"{name} is empty.")
-    if values.isnan().any():
+    if not allow_nan and values.isnan().any():
         raise SubnetlapError(f"{name} contains NaN.")
     return torch.atleast_1d(values)

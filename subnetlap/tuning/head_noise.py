@@ -68,8 +68,12 @@ def _likeliest_factor(
             if not plain:
                 variances = chunk.blocks(partial(covariance.diagonal_blocks, size=1)).flatten()
                 variances = variances / chunk.y[..., 1].square().flatten()
-            sample.add({"squares": squares.to(CPU), "variances": variances.to(CPU)})
+            counted = spec.likelihood.noise.counts(chunk.y).flatten().to(CPU) > 0
+            terms = {"squares": squares, "variances": variances}
+            sample.add({name: values.to(CPU)[counted] for name, values in terms.items()})
             del chunk
+    if not sample.seen:
+        return 1.0
     columns = sample.sample()
 
     def nll(log_factor: float) -> float:

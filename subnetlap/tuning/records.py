@@ -69,12 +69,14 @@ class RecordedNll:
         self.targets = float(sum(slab.weights.sum() * slab.f.shape[1] for slab in self.slabs))
 
     def mean_squares(self, noise_groups: int) -> np.ndarray:
-        """Each noise group's mean squared residual, in units of its noise."""
-        sums = self.slabs[0].f.new_zeros(noise_groups)
+        """Each noise group's mean squared residual, in units of its noise; 1 without a target."""
+        sums = self.slabs[0].f.new_zeros(2, noise_groups)
         for slab in self.slabs:
-            squares = slab.likelihood.noise.squares(slab.f, slab.y)
-            sums.index_add_(0, slab.noise_groups, slab.weights @ squares)
-        return sums.to(CPU).numpy() * noise_groups / (self.targets * self.state.noise**2)
+            noise = slab.likelihood.noise
+            terms = torch.stack([noise.squares(slab.f, slab.y), noise.counts(slab.y)])
+            sums.index_add_(1, slab.noise_groups, slab.weights @ terms)
+        squares, counts = sums.to(CPU)
+        return (squares / (counts * self.state.noise**2)).nan_to_num(1.0).numpy()
 
     def __call__(self, log_factors: Tensor, log_noises: Tensor) -> Tensor:
         """The NLL, differentiable once. Only one slab's graph is held at a time."""
@@ -107,7 +109,7 @@ class RecordedNll:
             del chunk
         noise_groups = [0] * group.layout.positions
         if self.space.by_noise_group and self.state.residual_squares is not None:
-            shape = tuple(self.state.residual_squares.shape)
+            shape = tuple(self.state.residual_squares.shape[:-1])
             noise_groups = outputs_by_position(shape, group.layout)
         return _Slab(
             group.likelihood,

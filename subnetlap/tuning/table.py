@@ -39,6 +39,8 @@ def best_common_nll(
     table = _NllTable(state, session, space)
     for group in groups:
         table.add(linearise(session, state.spec, group))
+    if not table.targets:
+        raise SubnetlapError("Every target is NaN. Repair them, or tune on the evidence.")
     nll, noises = table.finish()
     if not np.isfinite(nll).any():
         raise SubnetlapError("The validation NLL is not finite for any prior; check the targets.")
@@ -93,7 +95,9 @@ class _NllTable:
         """Add a group's NLL to every cell."""
         covariance = self.state.covariance
         layout = group.layout
-        self.targets += len(group.batch) * layout.positions
+        self.targets += len(group.batch) * layout.positions - group.likelihood.noise.missing(
+            group.y
+        )
         if group.likelihood.noise.is_free:
             row_bytes = 8 * (_COPIES * len(self.ridges) + 6 * len(self.levels))
             for chunk in output_chunks(group, covariance, row_bytes=row_bytes):

@@ -217,7 +217,7 @@ def test_bad_bounds(bounds, device):
 def test_bad_validation_data(device):
     problem, y_new = case("regression", device)
     laplace, y = problem.fit(), y_new.clone()
-    y[3] = torch.nan
+    y[3] = torch.inf
     with pytest.raises(sl.SubnetlapError, match="empty"):
         laplace.tune([])
     with pytest.raises(sl.SubnetlapError, match="row 3"):

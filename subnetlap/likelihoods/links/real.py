@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...model.layout import OutputLayout
+from ..labels import residuals
 from ..noise import GaussianNoise
 from .adjustment import FOR_REAL_TARGETS, Adjustment
 from .base import Fields, Link
@@ -31,10 +32,10 @@ class Normal(NamedTuple):
         return Normal(self.mean, variance, self.noise_variance)
 
     def log_prob(self, values: Tensor) -> Tensor:
-        """The log-density of `values`, summed within each example."""
+        """The log-density of `values`, summed within each example. A missing one adds nothing."""
         variance = self.epistemic_variance + self.noise_variance
-        terms = (values - self.mean).square() / variance + variance.log() + LOG_TWO_PI
-        return -terms.sum(dim=(-2, -1)) / 2
+        terms = residuals(values, self.mean).square() / variance + variance.log() + LOG_TWO_PI
+        return -terms.masked_fill(values.isnan(), 0).sum(dim=(-2, -1)) / 2
 
     def fields(self, layout: OutputLayout) -> Fields:
         """The tensors that a `Prediction` has of real targets."""
