@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ..data.batches import Batch
 from ..errors import SubnetlapError, UnsupportedModelError
-from ..subnet import is_plain_float
 from ..support.devices import CPU, refuse_offloaded
 from ..support.lock import holding
 from ..support.randomness import generators_restored
@@ -26,6 +25,7 @@ from .inventory import LatestInventory
 from .isolation import Loan, exact_autograd, modules_restored, older_cudnn_flag_off
 from .recurrence import call_without_cudnn, keep_recurrent_layers_off_cudnn, route_recurrences
 from .snapshot import Snapshot, Undo
+from .stand_ins import alias_of, copy_of, disguised
 from .unwrapping import DATA_PARALLEL
 from .writes import SET_DATA, exposes, memory_of, works_in_place, written_by
 
@@ -75,11 +75,11 @@ class Sandbox:
 
         opaque_modules = filter(_writes_unseen, self.modules)
         at_risk = {id(w) for module in opaque_modules for w in module.parameters(recurse=False)}
-        self.constants = [_alias(weight, copy=id(weight) in at_risk) for weight in self.originals]
+        self.constants = [alias_of(w, copy=id(w) in at_risk) for w in self.originals]
         self._installed = list(self.constants)
         self._install(dict(enumerate(self.constants)))
         named_buffers = loan.inventory.named_buffers
-        self.buffers = {id(buffer): buffer.detach().clone() for _, buffer in named_buffers}
+        self.buffers = {id(buffer): copy_of(buffer) for _, buffer in named_buffers}
         for module in self.modules:
             table = own_buffers(module)
             for name, buffer in table.items():
@@ -102,7 +102,12 @@ class Sandbox:
 
     @contextmanager
     def weights(self, replacements: Mapping[int, Tensor]) -> Iterator[None]:
-        """Swap tensors in by position. Hold it over the backward pass: checkpoints run again."""
+        """Swap tensors in by position. Hold it over the backward pass: checkpoints run again.
+
+        They must be our own, as they are given the class and attributes of those they replace.
+        """
+        for position, weight in replacements.items():
+            disguised(weight, self.originals[position])
         try:
             self._install(replacements)
             yield
@@ -129,7 +134,7 @@ class Sandbox:
             before = self._snapshot()
             try:
                 if self._written_state:
-                    copies = {id(state): state.detach().clone() for state in self._written_state}
+                    copies = {id(state): copy_of(state) for state in self._written_state}
                     buffers = {key: copies.get(id(b), b) for key, b in self.buffers.items()}
                     self._stand_ins = copies | buffers
                     before.swap(copies)
@@ -162,7 +167,7 @@ class Sandbox:
 
     def run_plainly(self, batch: Batch) -> Tensor:
         """Run a pass as the user would: with no handler, on weights that no pass has written to."""
-        fresh = {at: _alias(self.originals[at], copy=True) for at in self.written_weights}
+        fresh = {at: alias_of(self.originals[at], copy=True) for at in self.written_weights}
         with self.weights(fresh):
             return self.run(batch)
 
@@ -193,9 +198,9 @@ class Sandbox:
         self, handler: Handler | None, func: TorchFunction, args: Args, kwargs: Kwargs
     ) -> object:
         """Run one torch function of a pass on our tensors, unless it would write to the user's."""
-        if self.written_weights and asks_for_node(func) and id(args[0]) in self._positions:
-            return None  # a module checks that what `_assignable` gave is a leaf
         args = self._substitute(args)
+        if asks_for_node(func) and any(args[0] is weight for weight in self._installed):
+            return None  # a module takes only a leaf as a parameter, as the user's weights are
         if kwargs:
             kwargs = {key: self._substitute(value) for key, value in kwargs.items()}
         if func in _BACKWARD_PASSES:
@@ -212,13 +217,11 @@ class Sandbox:
         constant = self._written_weight(written[0]) if written and args else None
         if constant is not None and works_in_place(func, kwargs) and written[0] is args[0]:
             func(args[0].data, *args[1:], **kwargs)  # unversioned, or earlier graphs would object
-            return self._assignable(args[0])
+            return args[0]
 
         result = handler(func, args, kwargs) if handler else func(*args, **kwargs)
         if constant is not None and func == SET_DATA:  # the rules must see the new values too
             constant.data = args[1]
-        elif written:
-            return self._assignable(result)
         is_norm = func is F.batch_norm or func is F.instance_norm
         if is_norm and len(result) == 1 and result.requires_grad:
             # On a CPU, torch's backward misreads one example's cotangent if its strides are odd.
@@ -244,13 +247,6 @@ class Sandbox:
             by_memory.setdefault(memory_of(tensor), []).append(tensor)
         by_memory.pop(0, None)
         return by_memory
-
-    def _assignable(self, result: object) -> object:
-        """`self.weight *= mask` assigns the result, which a module takes only as a Parameter."""
-        for position in self.written_weights:
-            if result is self._installed[position] and not isinstance(result, nn.Parameter):
-                return self.originals[position]  # for which `_substitute` gives the result back
-        return result
 
     def _written_weight(self, tensor: Tensor) -> Tensor | None:
         """The already copied weight whose memory this tensor shares, if there is one."""
@@ -323,13 +319,3 @@ def _refuse_detached_gradient(kwargs: Kwargs) -> None:
 def _writes_unseen(module: nn.Module) -> bool:
     """TorchScript runs out of our sight, and some adapters merge their weights in eval()."""
     return isinstance(module, torch.jit.ScriptModule) or type(module).train is not nn.Module.train
-
-
-def _alias(weight: Tensor, copy: bool) -> Tensor:
-    """A parameter with no gradient, on the weight's memory or on a copy of it."""
-    if not is_plain_float(weight):
-        return weight
-    data = weight.detach().clone() if copy or weight.is_inference() else weight.data
-    alias = nn.Parameter(data, requires_grad=False)
-    vars(alias).update(vars(weight))
-    return alias

@@ -1,4 +1,4 @@
-"""What a model holds in Python: its modules' attributes, and the containers among those.
+"""What a model holds in Python: the attributes of its modules and tensors, and their containers.
 
 They are put back in place, so that every other reference to a list or a dict stays good.
 """
@@ -49,6 +49,9 @@ class Holdings:
                     self._visit(value, open_objects=True)
                 elif type(value) not in _SCALARS:
                     self.containers.append(value)
+            for tensor in (*own_parameters(module).values(), *own_buffers(module).values()):
+                if tensor is not None:
+                    self._visit(vars(tensor), open_objects=False)
 
     def _visit(self, value: object, open_objects: bool) -> None:
         if type(value) in _SCALARS or id(value) in self._seen:

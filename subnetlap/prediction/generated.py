@@ -1,6 +1,5 @@
 """The prediction for each token that a model has generated."""
 
-import inspect
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields
+from ..model.signature import parameters_of
 from ..model.unwrapping import innermost
 from ..posterior.state import FitState
 from ..support.devices import CPU
@@ -133,7 +133,7 @@ def _implied_mask(model: nn.Module, ids: Tensor) -> Tensor:
 def _inputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Inputs:
     """`generate` counts positions from the first real token, which a plain call does not."""
     base = getattr(model, "get_base_model", lambda: model)()
-    names = inspect.signature(base.forward).parameters
+    names = {parameter.name for parameter in parameters_of(base.forward)}
     if "attention_mask" not in names:
         if not mask.all():
             raise SubnetlapError("The model takes no attention_mask; pass prompts without padding.")

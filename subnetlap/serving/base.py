@@ -4,16 +4,19 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import MethodType
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
 
 from ..data.values import UserValue
 from ..errors import SubnetlapError
 from ..model.heads import HeadForm
+from ..model.signature import parameters_of
+from ..model.stand_ins import set_class
 from ..support.torch_internals import Convertible
 
 FIELDS = ("mean", "variance", "probs", "total_variance", "novelty")  # of an answer, in this order
+_TRAITS = "parameter_traits"  # a key of the state that is copied or pickled
 
 
 class ServedModule(Convertible):
@@ -29,10 +32,17 @@ class ServedModule(Convertible):
         self._take_signature()
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in super().__getstate__().items() if name != "forward"}
+        state = {name: value for name, value in super().__getstate__().items() if name != "forward"}
+        # A pickle loses a parameter's class, and a deep copy its attributes.
+        state[_TRAITS] = [(type(weight), vars(weight)) for weight in self.model.parameters()]
+        return state
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        traits = vars(self).pop(_TRAITS, [])
+        for weight, (kind, attributes) in zip(self.model.parameters(), traits, strict=False):
+            set_class(weight, kind)
+            vars(weight).update(attributes)
         self._take_signature()
 
     def train(self, mode: bool = True) -> Self:
@@ -47,7 +57,7 @@ class ServedModule(Convertible):
             return type(self).forward(self, *args, **kwargs)
 
         with suppress(TypeError, ValueError):  # TorchScript has none
-            parameters = inspect.signature(self.model.forward).parameters.values()
+            parameters = parameters_of(self.model.forward)
             first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
             vars(forward)["__signature__"] = inspect.Signature([first, *parameters])
             vars(self)["forward"] = MethodType(forward, self)

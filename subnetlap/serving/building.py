@@ -1,5 +1,6 @@
 """Choosing the module for a posterior."""
 
+from dataclasses import replace
 from itertools import chain
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from ..data.values import Arguments
 from ..errors import UnsupportedModelError
 from ..fitted import Fitted, Heads, Preference
 from ..likelihoods.joined import naming_head
+from ..model.attempts import attempt
 from ..model.fingerprint import Fingerprint
 from ..model.isolation import modules_restored
 from ..model.pairs import sides_of
@@ -17,7 +19,7 @@ from ..support.lock import locked
 from ..support.modes import own_modes
 from ..types import Inputs
 from .base import HeadsModule, ServedModule
-from .copying import private_copy, require_no_use_of
+from .copying import private_copy, require_no_use_of, require_same_outputs
 from .general import GeneralModule
 from .tracing import NotTraceable, traceable_module
 
@@ -66,6 +68,7 @@ def _module_of(fitted: Fitted, backward: bool, example: Inputs | None) -> Served
                     "no example showed which layer is last; pass one as to_module(example=)"
                 )
             batch = general.as_batch(*call)
+            _require_faithful_copy(fitted, general, batch)
             changed = _changed_by_call(general, batch, originals)
             if changed:
                 general = GeneralModule(private_copy(model), fitted)
@@ -88,6 +91,15 @@ def _made_up_call(fitted: Fitted) -> Arguments | None:
     """The arguments that the fit made up for its output probe, which need no data."""
     probe = fitted.state.output_probe
     return None if probe is None else probe.made_up_call()
+
+
+def _require_faithful_copy(fitted: Fitted, general: GeneralModule, batch: Batch) -> None:
+    with replace(fitted, checks_model=False).session() as session:
+        original = attempt(session.sandbox, batch)
+    with general.fitted.session() as session:
+        copied = session.sandbox.run(batch)
+    if original.outputs is not None:
+        require_same_outputs(original.outputs, copied, original.epsilon)
 
 
 def _changed_by_call(general: GeneralModule, batch: Batch, originals: list[Tensor]) -> str | None:

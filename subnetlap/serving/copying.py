@@ -8,8 +8,10 @@ from itertools import chain
 from torch import Tensor, nn
 
 from ..errors import UnsupportedModelError
+from ..model.comparison import gap, rounding_bounds
 from ..model.interceptor import Args, Kwargs, TorchFunction, intercepting
 from ..model.output_reader import OutputReader
+from ..model.stand_ins import set_class
 from ..model.unwrapping import innermost
 from ..support.torch_internals import MODULE_BOOKKEEPING, tree_flatten
 
@@ -19,8 +21,8 @@ def private_copy(model: nn.Module) -> nn.Module:
     model = innermost(model)
     attributes = [
         value
-        for module in model.modules()
-        for name, value in vars(module).items()
+        for owner in chain(model.modules(), model.parameters())
+        for name, value in vars(owner).items()
         if name not in MODULE_BOOKKEEPING
     ]
     # `deepcopy` refuses a tensor with a graph, as weight norm and caches leave on a module.
@@ -28,18 +30,30 @@ def private_copy(model: nn.Module) -> nn.Module:
     by_hand = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_leaf]
     # Of a buffer it copies the whole storage, which not every kind of device can do.
     by_hand += [b for b in model.buffers() if type(b) is Tensor and not b.is_cpu]
-    memo: dict[int, object] = {id(tensor): tensor.detach().clone() for tensor in by_hand}
+    # It calls a parameter's class with the arguments of `nn.Parameter`, whatever that class takes.
+    by_hand += [w for w in model.parameters() if type(w).__deepcopy__ is nn.Parameter.__deepcopy__]
+    memo: dict[int, object] = {id(tensor): _bare_copy(tensor) for tensor in by_hand}
     with suppress(Exception):
-        return _frozen(deepcopy(model, dict(memo)))
+        return _frozen(_copy_with_attributes(model, dict(memo)))
     parts = {id(part): part for part in chain(model.modules(), model.parameters(), model.buffers())}
     memo |= {id(value): value for value in attributes if not _can_copy(value, {**parts, **memo})}
     try:
-        return _frozen(deepcopy(model, memo))
+        return _frozen(_copy_with_attributes(model, memo))
     except Exception as error:
         raise UnsupportedModelError(
             f"to_module runs its own copy of the model, but copy.deepcopy fails on it ({error}). "
             "Remove the hook or attribute that cannot be copied, or use predict."
         ) from error
+
+
+def require_same_outputs(original: Tensor, copied: Tensor, rounding: float) -> None:
+    """Refuse a copy whose outputs are not the original's, up to this machine epsilon's rounding."""
+    if gap(original, copied) > rounding_bounds(rounding)[1]:
+        raise UnsupportedModelError(
+            "to_module runs its own copy of the model, but the copy gives other outputs. Look for "
+            "state that copy.deepcopy loses: a __getstate__ or __deepcopy__ that leaves some out, "
+            "or a table outside the model that knows its modules or weights. Or use predict."
+        )
 
 
 def require_no_use_of(
@@ -58,6 +72,22 @@ def require_no_use_of(
         return func(*args, **kwargs)
 
     intercepting(check, lambda: output.run(model, args, kwargs))
+
+
+def _bare_copy(tensor: Tensor) -> Tensor:
+    """A copy of the values, in the tensor's class."""
+    copy = tensor.detach().clone()
+    set_class(copy, type(tensor))
+    return copy
+
+
+def _copy_with_attributes(model: nn.Module, memo: dict[int, object]) -> nn.Module:
+    """A deep copy, with the attributes of its tensors too, which `deepcopy` drops."""
+    copy = deepcopy(model, memo)
+    for tensor in chain(model.parameters(), model.buffers()):
+        if id(tensor) in memo:
+            vars(memo[id(tensor)]).update(deepcopy(vars(tensor), memo))
+    return copy
 
 
 def _frozen(model: nn.Module) -> nn.Module:

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-from torch import Tensor, nn
-
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from .faults import Faults
@@ -17,7 +15,10 @@ class CoverageGuard:
     """
 
     def __init__(self, sandbox: Sandbox, parts: Sequence[TensorPart]) -> None:
-        self.sentinels = {p.position: _sentinel(sandbox.constants[p.position]) for p in parts}
+        self.sentinels = {
+            part.position: sandbox.constants[part.position].detach().requires_grad_()
+            for part in parts
+        }
         self.parts_by_id = {id(self.sentinels[part.position]): part for part in parts}
         # Why a rule left a use alone. That is a fault only if the outputs depend on that use.
         self.declined: Faults = {}
@@ -36,9 +37,3 @@ class CoverageGuard:
         reached = {at for at, sentinel in self.sentinels.items() if id(sentinel) in leaves}
         faulty = reached.difference(untapped) if excused else reached.union(untapped)
         return {at: self.declined.get(at, "no rule covers a use of it") for at in sorted(faulty)}
-
-
-def _sentinel(constant: Tensor) -> Tensor:
-    sentinel = nn.Parameter(constant.detach())
-    vars(sentinel).update(vars(constant))
-    return sentinel
