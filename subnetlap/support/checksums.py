@@ -15,44 +15,48 @@ from torch import Tensor
 from .devices import CPU
 
 _BLOCK = 2**16
-_BLOCKS_AT_ONCE = 64  # 32 MiB of products
+_BLOCKS_AT_ONCE = 256  # 128 MiB of products, on a device
 
 
 def block_sums(rows: Tensor) -> Iterator[Tensor]:
     """For each block of columns of `rows` (n, width), a (n,) int64 checksum of its bits."""
-    if not rows.numel():
-        return
-    word = {1: torch.uint8, 2: torch.int16}.get(rows.element_size(), torch.int32)
-    multipliers = _multipliers(rows.device)
-    words = rows.contiguous().view(-1).view(word).view(len(rows), -1)
-    if is_in_host_memory(rows):
-        # NumPy widens, multiplies and adds in one pass. `.numpy()` would pin the tensor's size.
-        values = np.from_dlpack(words)
-        factors = multipliers.numpy()
-        for start in range(0, values.shape[1], _BLOCK):
-            block = values[:, start : start + _BLOCK]
-            yield torch.from_numpy(np.einsum("nj,j->n", block, factors[: block.shape[1]]))
-        return
-    # Elsewhere each kernel costs more than its work, so many blocks share one.
-    count, rest = divmod(words.shape[1], _BLOCK)
-    if count:
-        blocks = words[:, : count * _BLOCK].unflatten(1, (count, _BLOCK))
-        for several in blocks.split(max(1, _BLOCKS_AT_ONCE // len(rows)), dim=1):
-            yield from (several * multipliers).sum(dim=2).unbind(dim=1)
-    if rest:
-        yield (words[:, -rest:] * multipliers[:rest]).sum(dim=1)
+    for run in _runs_of_sums(rows):
+        yield from run.unbind(dim=1)
 
 
 def sums_of_blocks(tensors: Sequence[Tensor]) -> list[bytes]:
     """The checksums of each tensor's blocks, with one wait for their device."""
-    blocks = [list(block_sums(tensor.reshape(1, -1))) for tensor in tensors]
-    flat = list(chain.from_iterable(blocks))
-    if not flat:
+    by_tensor = [list(_runs_of_sums(tensor.reshape(1, -1))) for tensor in tensors]
+    runs = list(chain.from_iterable(by_tensor))
+    if not runs:
         return [b""] * len(tensors)
-    joined = torch.cat([total.to(flat[0].device) for total in flat])
+    joined = torch.cat([run.to(runs[0].device) for run in runs], dim=1)
     data = joined.to(CPU).numpy().astype("<i8").tobytes()
-    ends = accumulate((8 * len(sums) for sums in blocks), initial=0)
+    ends = accumulate((sum(run.nbytes for run in own) for own in by_tensor), initial=0)
     return [data[start:stop] for start, stop in pairwise(ends)]
+
+
+def _runs_of_sums(rows: Tensor) -> Iterator[Tensor]:
+    """The checksums (n, blocks) of one run of blocks after another. A run takes two kernels."""
+    if not rows.numel():
+        return
+    word = {1: torch.uint8, 2: torch.int16}.get(rows.element_size(), torch.int32)
+    words = rows.contiguous().view(-1).view(word).view(len(rows), -1)
+    count, rest = divmod(words.shape[1], _BLOCK)
+    if count:
+        blocks = words[:, : count * _BLOCK].unflatten(1, (count, _BLOCK))
+        yield from map(_weighted_sums, blocks.split(max(1, _BLOCKS_AT_ONCE // len(rows)), dim=1))
+    if rest:
+        yield _weighted_sums(words[:, None, -rest:])
+
+
+def _weighted_sums(blocks: Tensor) -> Tensor:
+    """Σ word × multiplier modulo 2⁶⁴, from (n, blocks, words) to (n, blocks)."""
+    multipliers = _multipliers(blocks.device)[: blocks.shape[2]]
+    if not is_in_host_memory(blocks):
+        return (blocks * multipliers).sum(dim=2)
+    # NumPy widens, multiplies and adds in one pass. `.numpy()` would pin the tensor's size.
+    return torch.from_numpy(np.einsum("nbj,j->nb", np.from_dlpack(blocks), multipliers.numpy()))
 
 
 def is_in_host_memory(tensor: Tensor) -> bool:

@@ -11,6 +11,15 @@ from ..errors import SubnetlapError, UnsupportedModelError
 CPU = torch.device("cpu")
 # Kinds of device that read the host's memory before a non-blocking copy returns. MPS does not.
 QUEUES_COPIES = {"cuda"}
+_OUT_OF_MEMORY = (  # in the messages of plain RuntimeErrors
+    "out of memory",
+    "_alloc_failed",  # CUDA's libraries, for their own buffers
+    "can't allocate memory",  # a CPU on Linux
+    "not enough memory",  # on Windows and Arm
+    "bad_alloc",  # C++, outside torch's allocator
+    "bad allocation",  # the same on Windows
+    "invalid buffer size",  # MPS, for one tensor above its limit
+)
 
 
 @cache
@@ -65,13 +74,9 @@ def check_device(device: torch.device | str | int) -> torch.device:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error says that memory ran out.
-
-    MPS raises a plain RuntimeError, and so do CUDA's libraries when their own buffers fail.
-    """
-    wordings = "out of memory", "_alloc_failed", "can't allocate memory"
+    """Whether an error says that memory ran out."""
     message = str(error).lower() if isinstance(error, RuntimeError) else ""
-    plain = any(wording in message for wording in wordings)
+    plain = any(wording in message for wording in _OUT_OF_MEMORY)
     return plain or isinstance(error, torch.OutOfMemoryError)
 
 

@@ -30,7 +30,18 @@ def fast_hash(tensors: Sequence[Tensor]) -> bytes:
     hashed = [_dense(tensor) for tensor in tensors if xxhash and is_in_host_memory(tensor)]
     summed = [tensor for tensor in tensors if not (xxhash and is_in_host_memory(tensor))]
     forms = hash(tuple([(t.dtype, t.shape, t.stride()) for t in (*hashed, *summed)]))
-    return b"".join([str(forms).encode(), *_hashes(hashed), *sums_of_blocks(summed)])
+    sums = sums_of_blocks(list(map(_in_whole_words, summed)))
+    return b"".join([str(forms).encode(), *_hashes(hashed), *sums])
+
+
+def _in_whole_words(tensor: Tensor) -> Tensor:
+    """Narrow entries, several to an int32: a checksum writes 8 bytes for each entry that it reads.
+
+    In an int64, two changes of sign could cancel.
+    """
+    flat = tensor.contiguous().view(-1)
+    is_aligned = flat.nbytes % 4 == 0 and flat.storage_offset() * flat.itemsize % 4 == 0
+    return flat.view(torch.int32) if flat.itemsize < 4 and flat.numel() and is_aligned else flat
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -211,3 +211,26 @@ def test_too_large_an_eigendecomposition_is_refused_before_the_work(structure):
     ):
         laplace.tune()
     assert not meter.kernels.keys() & {"_linalg_eigh", "mm", "addmm_", "tril"}
+
+
+@pytest.mark.parametrize(
+    "wording",
+    [
+        "[enforce fail at alloc_cpu.cpp:121] data. DefaultCPUAllocator: not enough memory: you "
+        "tried to allocate 9663676416 bytes.",
+        "Invalid buffer size: 18.00 GiB",
+        "std::bad_alloc",
+    ],
+)
+def test_running_out_of_memory_in_other_words(wording):
+    p, refused = dense(examples=16), []
+
+    def refuse_large_chunks(_, args):
+        if len(args[0]) > 4:
+            refused.append(len(args[0]))
+            raise RuntimeError(wording)
+
+    p.model.register_forward_pre_hook(refuse_large_chunks)
+    laplace = p.fit()
+    assert refused
+    torch.testing.assert_close(laplace.precision(), dense(examples=16).precision())

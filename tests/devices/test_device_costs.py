@@ -10,6 +10,8 @@ from torch import nn
 import subnetlap as sl
 from subnetlap.model.fingerprint import Fingerprint
 from subnetlap.support import memory
+from subnetlap.support.fast_hash import fast_hash
+from tests.helpers.operations import recorded
 from tests.helpers.problems.labelled import convolutional, dense, problem
 from tests.helpers.second_device import FIRST, NO_FLOAT64, Meter, reporting_free
 from tests.helpers.second_device.comparing import moved
@@ -70,6 +72,31 @@ def test_the_fingerprint_takes_a_few_kernels_for_each_tensor():
     assert (found, found.tensors) == (wanted, wanted.tensors)
     assert meter.kernels.total() <= 3 * len(model.state_dict())  # the first alone has 67 blocks
     assert meter.waits.total() == 1
+
+
+@on_devices
+def test_the_staleness_check_of_a_large_bfloat16_tensor():
+    weights = torch.ones(100 * 2**17, dtype=torch.bfloat16).to(FIRST)
+    hashed, operations = recorded(fast_hash, [weights])
+    assert len(operations.ran) < 20  # with views, which launch nothing
+    assert 8 * sum(each.allocated for each in operations.named("mul")) == 2 * weights.nbytes
+    weights[[1, 3]] *= -1
+    assert fast_hash([weights]) != hashed
+
+
+@on_devices
+@pytest.mark.parametrize(("offset", "dtype"), [(0, torch.float32), (200, torch.float64)])
+def test_kronecker_input_factors_have_the_same_precision_as_on_a_cpu(offset, dtype):
+    host = convolutional(size=None, dtype=torch.float32)
+    host.x += offset
+    precisions = []
+    for p in host, moved(host, FIRST, torch.float32):
+        laplace, operations = recorded(p.fit, structure="kron")
+        products = [each.inputs for each in operations.named("bmm")]
+        of_patches = [a.dtype for a, b in products if a.shape[1] == b.shape[2] == 9 + 1]
+        assert set(of_patches) == {dtype}
+        precisions.append(laplace.precision().cpu())
+    torch.testing.assert_close(*precisions, rtol=1e-4, atol=1e-4)
 
 
 @on_devices

@@ -19,6 +19,7 @@ from .factors import FACTORS, Factor
 from .sizes import FactorSize, block_size, side_sizes
 
 NARROW = 128  # up to this order, a flat layer's cotangents are multiplied in float64 too
+_CHUNKS_FOR_EACH_LOOK = 32  # at the scale of a layer's inputs, where that waits for a device
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class Layer:
         self.sums: dict[bool, Sums] = {}  # by whether the use is swapped
         self.sums_for(swapped=False)
         self._bases: tuple[Basis, Basis] | None = None
+        self._chunks_seen = 0
+        self._was_badly_scaled = False  # at any look on a device
 
     def sums_for(self, swapped: bool) -> Sums:
         """The sums of one kind of use, which are made when they are first asked for."""
@@ -229,11 +232,20 @@ class Layer:
         if sides.counted is False:
             return
         inputs = vectors_of(sides.inputs, sides.counted)
-        if inputs.is_floating_point() and (is_flat or _is_badly_scaled(inputs)):
+        if inputs.is_floating_point() and (is_flat or self._needs_float64(inputs)):
             inputs = to_float64(inputs)
         of_inputs = sums.left if sides.swapped else sums.right
         of_inputs.add(inputs)
         sums.count += inputs.shape[1] * inputs.shape[2]
+
+    def _needs_float64(self, inputs: Tensor) -> bool:
+        """Whether these inputs (groups, sets, vectors, order) are too badly scaled for float32."""
+        if inputs.is_cpu:
+            return _is_badly_scaled(inputs)
+        if not self._was_badly_scaled and self._chunks_seen % _CHUNKS_FOR_EACH_LOOK == 0:
+            self._was_badly_scaled = _is_badly_scaled(inputs)
+        self._chunks_seen += 1
+        return self._was_badly_scaled
 
     # Reading
 
@@ -296,8 +308,6 @@ def vectors_of(side: Tensor, counted: Tensor | bool) -> Tensor:
 
 def _is_badly_scaled(vectors: Tensor) -> bool:
     """Whether float32 would lose their variance beside their size, as with raw pixels or dates."""
-    if not vectors.is_cpu:  # a look would wait for the device
-        return True
     sets, per_set = vectors.shape[1:3]
     sample = vectors[:, :: 1 + sets // 4, :: 1 + per_set // 32].flatten(1, 2)
     squares = sample.square().mean(dim=1)
