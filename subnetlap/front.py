@@ -111,7 +111,7 @@ def fit(
         bound = None if clip is None else check_positive("clip", clip)
         draws = check_count("mc_samples", mc_samples)
         stream = call.stream(data, check_limit(memory_limit), progress, ranks.real_examples(data))
-        resolved, stream = with_noise(resolved, noise_std, stream)
+        resolved, stream = with_noise(resolved, noise_std, call, stream)
         kind = "ggn" if curvature == "auto" else curvature
         axis = cast("int | None", class_dim)  # a likelihood with heads takes the other forms apart
         return FitArguments(

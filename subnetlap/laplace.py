@@ -1,5 +1,6 @@
 """`Laplace`, the posterior as a user sees it. Each method checks its arguments for `fitted/`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
 from .fitted.base import Fitted, number_or_tensor
 from .fitted.description import describe
+from .fitting.known_noise import in_order_of_targets
 from .jacobians.planning.plan import Plan
 from .posterior.state import FitState
 from .prediction.predictor import LINKS, SAMPLED_LINKS, Wanted
@@ -219,7 +221,7 @@ class Laplace:
         torch.Size([])
         """
         options = Options.checked(bounds=bounds, separately=separately, noise=noise)
-        return Laplace(self._fitted.tune(data, options))
+        return self._after_reading(lambda fitted: fitted.tune(data, options))
 
     def calibrate(
         self, data: Data, *, shifted: Data | None = None, tolerance: float | None = None
@@ -244,7 +246,7 @@ class Laplace:
         True
         """
         tolerance = None if tolerance is None else check_tolerance(tolerance)
-        return Laplace(self._fitted.calibrate(data, shifted, tolerance))
+        return self._after_reading(lambda fitted: fitted.calibrate(data, shifted, tolerance))
 
     def evaluate(self, data: Data, *, unfamiliar: Inputs | Data | None = None) -> Report:
         """Did it help? Scores on labelled test data, beside temperature scaling and the network.
@@ -274,6 +276,9 @@ class Laplace:
         """
         fitted = self._fitted
         model = fitted.differentiator.model
+        if noise_std is not None:
+            form = fitted.state.output.form
+            noise_std = in_order_of_targets(noise_std, form, fitted.state.inputs.columns)
         with torch.inference_mode(False):
             prior = fitted.state.prior.changed(model, self.subnet, prior_precision, prior_mean)
             state = fitted.state if noise_std is None else fitted.state_with_noise(noise_std)
@@ -299,7 +304,7 @@ class Laplace:
         False
         """
         ranks = Ranks(group, self._fitted.differentiator.model)
-        return Laplace(self._fitted.update(data, bool(move_mean), ranks))
+        return self._after_reading(lambda fitted: fitted.update(data, bool(move_mean), ranks))
 
     def to_module(self, *, backward: bool = True, example: Inputs | None = None) -> nn.Module:
         """A module that takes the model's inputs, and returns `predict`'s numbers in a dict.
@@ -337,6 +342,9 @@ class Laplace:
 
     def __repr__(self) -> str:
         return describe(self._state, self._fitted.calibration)
+
+    def _after_reading(self, make: Callable[[Fitted], Fitted]) -> "Laplace":
+        return Laplace(self._fitted.keeping_columns(make))
 
     @property
     def _state(self) -> FitState:

@@ -34,6 +34,10 @@ class Labelling:
         """Whether the data is two batches that need no targets, though it looks like `(x, y)`."""
         return False
 
+    def are_own_targets(self, item: UserValue) -> bool:
+        """Whether the inputs of this batch can be its targets too, if it has no others."""
+        return False
+
     def labelled(self, item: UserValue, number: int) -> Batch:
         """Read what `adapt` gave as a batch with targets."""
         return labelled_batch(item, number)

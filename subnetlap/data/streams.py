@@ -45,6 +45,7 @@ class Stream:
     progress: bool | None
     stop_after: int | None  # so many of a sampler's items, as it may repeat some after them
     begun: list[_Items] = field(default_factory=list)  # a reading that the next one goes on with
+    lost_gradients: bool = False  # whether inputs to be fitted on were seen to require them
     lost_split: bool = False  # whether the adapter was seen to drop a graph's masks
     is_collated: bool = False  # whether the data's items were seen to be single examples
 
@@ -89,6 +90,10 @@ class Stream:
 
         Read it with `labelled` if so, and else with `without_targets`. Both go on from that batch.
         """
+        labelling = self.labelling
+        is_own = labelling.are_own_targets(self.data) or labelling.are_two_batches(self.data)
+        if is_own and not self.parser.has_adapter:
+            return True
         if self.parser.is_bare_input(self.data):
             return False
         if isinstance(self.data, Mapping) and not self.parser.has_adapter:
@@ -97,7 +102,10 @@ class Stream:
         items = self._items(may_be_a_pair=may_be_a_pair)
         seen = list(islice(items, 1))
         self.begun.append(chain(seen, items))
-        return self.parser.has_targets(seen[0][1]) if seen else None
+        if not seen:
+            return None
+        _, first = seen[0]
+        return labelling.are_own_targets(first) or self.parser.has_targets(first)
 
     def without_targets(self) -> Iterator[Batch]:
         """Groups of inputs to be fitted on, with a graph's training rows and any known noise."""
@@ -211,7 +219,7 @@ class Stream:
         batch = self.labelling.labelled(item, number)
         if counted is not None:
             batch = batch.with_hints(counted=counted)
-        batch = self.model.assign_roles(batch.map(Tensor.detach))
+        batch = self.model.assign_roles(self._detached(batch))
         self.model.note_axes(batch)
         self.labelling.accept(batch, number)
         return batch
@@ -223,6 +231,10 @@ class Stream:
             rows = rows_in(item, Split.TRAINING, {(len(batch),)}, number)
             batch = batch if rows is None else batch[rows]
         self.labelling.accept(batch, number)
+        return self._detached(batch)
+
+    def _detached(self, batch: Batch) -> Batch:
+        self.lost_gradients |= any(x.requires_grad for x in batch.tensors)
         return batch.map(Tensor.detach)
 
     def _checked_inputs(self, batch: Batch) -> Batch:

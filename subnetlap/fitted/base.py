@@ -1,7 +1,7 @@
 """What every fitted posterior can do, whatever its outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from ..data.streams import Stream
 from ..errors import StalePosteriorError, SubnetlapError, warn
 from ..fitting.updating import update
 from ..jacobians.differentiator import Differentiator, Session
+from ..model.columns import Orders
 from ..posterior.state import FitState
 from ..prediction.offsets import Offsets
 from ..prediction.predictor import Wanted
@@ -49,6 +50,7 @@ class Fitted(ABC):
     calibration: AnyCalibration | None = None
     # False where another has just checked the model, and for a served module's own copy.
     checks_model: bool = True
+    columns: Orders | None = None  # the state's and those seen since, during `keeping_columns`
 
     @abstractmethod
     def predict(self, x: Inputs | Data, wanted: Wanted, differentiable: bool = False) -> PerHead:
@@ -111,6 +113,12 @@ class Fitted(ABC):
         with own_modes():
             stream = ranks.together(open_stream)
             state = update(self.state, self.differentiator, stream, ranks, move_mean)
+        if stream.lost_gradients and torch.is_grad_enabled():
+            warn(
+                "These inputs require gradients, but the new posterior keeps none: it takes them "
+                "as constants. Pass x.detach(), or differentiate predict(..., joint=True, "
+                "differentiable=True) and condition its joint_covariance on them."
+            )
         return self.with_state(state)
 
     def to(self, device: torch.device | str | int) -> Self:
@@ -119,6 +127,15 @@ class Fitted(ABC):
             differentiator = self.differentiator.anew()
             state, calibration = relocated(self.state, self.calibration, differentiator, device)
         return replace(self, state=state, differentiator=differentiator, calibration=calibration)
+
+    def keeping_columns(self, make: Callable[[Self], Self]) -> Self:
+        """The posterior that `make` gives for this one, with the columns of any frame it read."""
+        columns = dict(self.state.inputs.columns)
+        new = replace(make(replace(self, columns=columns)), columns=None)
+        if columns == self.state.inputs.columns:
+            return new
+        inputs = replace(new.state.inputs, columns=columns)
+        return replace(new, state=replace(new.state, inputs=inputs))
 
     def with_state(self, state: FitState) -> Self:
         """This posterior with another state, for which no calibration holds."""
@@ -174,7 +191,8 @@ class Fitted(ABC):
 
     def stream(self, data: Inputs | Data, stop_after: int | None = None) -> Stream:
         """The user's data, to be read as the fit read its own."""
-        call = replace(self.differentiator.call, arity=self.state.arity)
+        columns = dict(self.state.inputs.columns) if self.columns is None else self.columns
+        call = replace(self.differentiator.call, arity=self.state.arity, columns=columns)
         call = self.state.likelihood.labels.configure(call)
         return call.stream(data, self.differentiator.memory_limit, self.progress, stop_after)
 

@@ -26,6 +26,8 @@ from .labels import (
 from .links.base import Link
 from .links.classes import SoftmaxLink
 
+SHIFTED_LABELS = "shift_labels"  # Hugging Face's input, with the token after each position
+
 
 @dataclass(frozen=True)
 class CategoricalLikelihood(FoldedLikelihood):
@@ -118,6 +120,8 @@ class ClassLabels(Labels):
 
     def fold(self, batch: Batch, layout: OutputLayout) -> Tensor:
         targets = targets_of(batch)
+        if not self.are_shifted:
+            _refuse_other_shifted_labels(batch, targets)
         classes = layout.width
         if self.weight is not None and len(self.weight) != classes:
             raise SubnetlapError(f"weight has {len(self.weight)} entries for {classes} classes.")
@@ -146,3 +150,12 @@ class ClassLabels(Labels):
         label = int(self.ignore_index == 0)
         labels = torch.full((len(batch), *layout.position_shape), label, device=CPU)
         return ignored_at_padding(labels, batch, layout, self.ignore_index)
+
+
+def _refuse_other_shifted_labels(batch: Batch, targets: Tensor) -> None:
+    shifted = batch.arguments()[1].get(SHIFTED_LABELS)
+    if isinstance(shifted, Tensor) and not torch.equal(shifted.to(targets.device), targets):
+        raise SubnetlapError(
+            f"The batch has {SHIFTED_LABELS}, which the model's own loss takes in place of its "
+            'labels. Use the likelihood "next_token", which does so too.'
+        )

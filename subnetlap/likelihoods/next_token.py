@@ -13,12 +13,13 @@ from ..data.batches import Batch
 from ..data.forms import were_split
 from ..data.labelling import Labelling
 from ..data.padding import has_decoder_inputs
+from ..data.values import UserValue, has_items, is_sequence
 from ..errors import SubnetlapError, warn
 from ..model.calling import ModelCall
 from ..model.layout import OutputLayout
 from ..support.devices import CPU
 from ..types import Array
-from .categorical import CategoricalLikelihood, ClassLabels
+from .categorical import SHIFTED_LABELS, CategoricalLikelihood, ClassLabels
 from .labels import Labels, targets_of
 from .links.base import Link
 from .links.classes import SoftmaxLink
@@ -86,15 +87,39 @@ class _NextLabels(ClassLabels):
                 f"{(len(labels), layout.positions)} and not shifted; got {tuple(labels.shape)}. "
                 'For labels that you have shifted, use "classification".'
             )
+        shifted = kwargs.get(SHIFTED_LABELS)
+        if isinstance(shifted, Tensor):
+            return super().fold(
+                replace(batch, targets=self._unless_padding(shifted, batch)), layout
+            )
         labels = labels if labels.is_floating_point() else labels.long()
         followed = is_followed(batch, layout.positions).to(labels.device)
         following = labels.roll(-1, dims=1).masked_fill(~followed, self.ignore_index)
         _warn_if_shifted(tokens, labels, labels != self.ignore_index)
         return super().fold(replace(batch, targets=following), layout)
 
+    def _unless_padding(self, shifted: Tensor, batch: Batch) -> Tensor:
+        """A batch's `shift_labels`, which the model's own loss takes in place of its labels."""
+        labels = targets_of(batch)
+        if shifted.shape != labels.shape:
+            raise SubnetlapError(
+                f"{SHIFTED_LABELS} must have one label for each input token, shaped "
+                f"{tuple(labels.shape)}; got {tuple(shifted.shape)}."
+            )
+        real = _real_tokens(batch, labels.shape[1]).to(shifted.device)
+        return shifted.long().masked_fill(~real, self.ignore_index).to(labels.device)
+
 
 class _OwnLabels(Labelling):
     """Tokens that come without labels are their own."""
+
+    def adapt(self, item: UserValue, arity: int) -> UserValue:
+        """Tokens and their mask are two arguments, though they look like inputs and labels."""
+        is_pair = arity == 2 and has_items(item, 2) and all(map(_are_tokens, item))
+        return (item,) if is_pair and _is_mask(item[1]) else item
+
+    def are_own_targets(self, item: UserValue) -> bool:
+        return _tokens_of(_inputs_of(item)) is not None
 
     def is_one_batch(self, data: object) -> bool:
         return _are_tokens(data)
@@ -109,13 +134,31 @@ class _OwnLabels(Labelling):
         return not (torch.equal(first, second) or bool((second < 0).any()))
 
     def labelled(self, item: object, number: int) -> Batch:
-        if isinstance(item, tuple | list) and len(item) == 1:  # as from a TensorDataset
-            item = item[0]
-        if isinstance(item, Mapping) and item.get("labels") is None and "input_ids" in item:
-            item = {**item, "labels": item["input_ids"]}
-        elif _are_tokens(item):
-            item = item, item
+        inputs = _inputs_of(item)
+        if isinstance(inputs, Mapping) and inputs.get("labels") is not None:
+            item = inputs
+        elif self.are_own_targets(item):
+            item = inputs, _tokens_of(inputs)
         return super().labelled(item, number)
+
+
+def _inputs_of(item: UserValue) -> UserValue:
+    """Those of a batch that has nothing else, as from a TensorDataset; None if it has more."""
+    if not is_sequence(item):
+        return item
+    return item[0] if len(item) == 1 else None
+
+
+def _tokens_of(inputs: UserValue) -> UserValue:
+    """The token ids among one call's inputs, or None."""
+    if isinstance(inputs, Mapping):
+        return inputs.get("input_ids")
+    first = inputs[0] if is_sequence(inputs) and inputs else inputs
+    return first if _are_tokens(first) else None
+
+
+def _is_mask(values: Array) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
 
 
 def _are_tokens(item: object) -> TypeGuard[Array]:
@@ -127,11 +170,15 @@ def is_followed(batch: Batch, positions: int) -> Tensor:
 
     The last padding on the left does precede a token, but what a model says there means nothing.
     """
+    real = _real_tokens(batch, positions)
+    return pad(real[:, :-1] & real[:, 1:], (0, 1))
+
+
+def _real_tokens(batch: Batch, positions: int) -> Tensor:
     real = batch.real
     if real is None or real.shape[1] < positions:
         real = torch.ones(1, positions, dtype=torch.bool, device=batch.tensors[0].device)
-    real = real[:, -positions:].expand(len(batch), -1)  # the mask also covers any cached past
-    return pad(real[:, :-1] & real[:, 1:], (0, 1))
+    return real[:, -positions:].expand(len(batch), -1)  # the mask also covers any cached past
 
 
 def _warn_if_shifted(tokens: object, labels: Tensor, counted: Tensor) -> None:

@@ -14,6 +14,7 @@ from ..data.streams import Stream
 from ..data.values import Arguments, UserValue, has_items
 from ..support.devices import send
 from ..support.memory import limit_for_chunks
+from .columns import Columns, Orders
 from .heads import SPANS, SeenHeads
 from .hugging_face import with_decoder_inputs
 from .output_reader import OutputReader
@@ -34,6 +35,7 @@ class ModelCall:
     output: OutputReader = field(default_factory=OutputReader)
     labelling: Labelling = field(default_factory=Labelling)
     seen_heads: SeenHeads = field(default_factory=SeenHeads)
+    columns: Orders | None = None  # after the fit, in place of those that its roles know
 
     def __call__(self, batch: Batch) -> Tensor:
         """Run the model, and return the outputs (examples, ...)."""
@@ -83,7 +85,7 @@ class ModelCall:
         )
         devices = (weight.device for weight in self.model.parameters())
         return Stream(
-            data=data,
+            data=data if self.adapter else examiner.columns.with_batch_axis(data),
             parser=parser,
             adapter=self._adapt,
             labelling=self.labelling,
@@ -95,7 +97,10 @@ class ModelCall:
 
     def examiner(self, memory_limit: int) -> Examiner:
         """What asks this model how a batch can be cut."""
-        return Examiner(self, self.roles, signature_of(self.model), memory_limit, self.output.pairs)
+        orders = self.roles.known.columns if self.columns is None else self.columns
+        columns = Columns(orders, self.roles.latest_columns)
+        signature = signature_of(self.model)
+        return Examiner(self, self.roles, signature, memory_limit, self.output.pairs, columns)
 
     def _read_side(self, side: Arguments, batch: Batch) -> Tensor:
         graph = lone_graph(side)

@@ -1,44 +1,35 @@
 """What a fit's data showed about the model's inputs, and no later call could find out again."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from torch import Tensor
 
-from ..data.batches import TARGETS, Batch, paths_of
+from ..data.batches import Batch, paths_of
 from ..data.reading import batch_of_leaves
 from ..data.values import UserValue
-from ..errors import SubnetlapError
+from .columns import Orders
 
 
 @dataclass(eq=False)
 class KnownInputs:
     """Which inputs are shared, and the columns of frames, by the names of forward's parameters.
 
-    It is filled during the fit, and saved with it.
+    It is filled during the fit, and saved with it. A later posterior may have more `columns`.
     """
 
     shared: dict[str, int] = field(default_factory=dict)  # marked inputs, with their axes' number
-    columns: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of frames, in their order
+    columns: Orders = field(default_factory=dict)
     whole: bool = False  # whether batches of plain tensors are taken whole
     is_open: bool = True  # to more; after the fit, no call changes what a later one means
 
     def applied(self, batch: Batch, names_of: Callable[[Batch], list[str]]) -> Batch:
-        """The batch with the fit's order of columns and its marks. An open one learns them here."""
+        """The batch with the fit's marks. An open one learns them here."""
         hints = batch.hints
-        if not (hints.marked or hints.columns or self.shared):
+        if not (hints.marked or self.shared):
             return batch
-        names = dict(enumerate(names_of(batch))) | {TARGETS: "the targets"}
-        for part in range(1, len(batch.target_parts)):
-            names[TARGETS - part] = f"part {part} of the targets"
-        for index, columns in hints.columns.items():
-            if self.is_open:
-                self.columns.setdefault(names[index], columns)
-            wanted = self.columns.get(names[index], columns)
-            if wanted != columns:
-                batch = _reordered(batch, index, _order(columns, wanted, names[index]))
+        names = names_of(batch)
         if self.is_open:
             self.shared |= {names[index]: batch.leaves[index].ndim for index in hints.marked}
         marked = hints.marked | {
@@ -76,28 +67,3 @@ def input_names(batch: Batch, parameters: Sequence[str]) -> list[str]:
             name = f"argument {argument.idx}"
         names.append(name + "".join(map(str, inner)))
     return names
-
-
-def _order(columns: Sequence[str], wanted: Sequence[str], name: str) -> list[int]:
-    missing = [column for column in wanted if column not in columns]
-    extra = [column for column in columns if column not in wanted]
-    if not missing and not extra and len(set(columns)) == len(columns) == len(wanted):
-        return [columns.index(column) for column in wanted]
-    faults = [
-        f"{verb} {names}" for verb, names in [("lacks", missing), ("also has", extra)] if names
-    ]
-    raise SubnetlapError(
-        f"The frame for {name} must have the fit's columns, but "
-        f"{' and '.join(faults) or 'repeats some'}. Select the fit's, or pass .to_numpy() to have "
-        "the columns taken by position."
-    )
-
-
-def _reordered(batch: Batch, index: int, order: list[int]) -> Batch:
-    if index > TARGETS:
-        return batch.with_leaves({index: batch.leaves[index][:, order]})
-    assert batch.targets is not None
-    start = sum(math.prod(shape) for shape, _ in batch.target_parts[: TARGETS - index])
-    columns = list(range(batch.targets.shape[1]))
-    columns[start : start + len(order)] = [start + column for column in order]
-    return replace(batch, targets=batch.targets[:, columns])

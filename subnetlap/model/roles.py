@@ -19,6 +19,7 @@ from ..data.values import length_of
 from ..errors import SubnetlapError, UnsupportedModelError
 from ..support.torch_internals import tree_flatten
 from .attempts import attempt
+from .columns import Columns, Orders
 from .known_inputs import KnownInputs, input_names
 from .members import refuse_mixed_members, with_one_member_changed
 from .pairs import singles
@@ -46,6 +47,7 @@ class InputRoles:
     cuttable: set[Hashable] = field(default_factory=set)  # trees of arguments
     casts: dict[Hashable, _Cast] = field(default_factory=dict)  # by `_dtypes`
     axes: dict[Hashable, int] = field(default_factory=dict)  # of a first input that the model took
+    latest_columns: Orders = field(default_factory=dict)  # as `Columns.latest`
     members_apart: bool = False  # whether one graph of a batch was seen to leave the others alone
 
 
@@ -58,10 +60,13 @@ class Examiner(ModelAnswers):
     signature: Signature
     memory_limit: int
     pairs: bool  # whether a batch holds the arguments of two calls
+    columns: Columns
 
     def assign_roles(self, batch: Batch) -> Batch:
         if not len(batch):
             return batch.unless_refused()
+        if batch.hints.columns:
+            batch = self.columns.applied(batch, self.input_names(batch))
         batch = self.roles.known.applied(batch, self.input_names)
         with ExitStack() as stack:
             sandbox = cache(lambda: stack.enter_context(sandboxed(self.call)))

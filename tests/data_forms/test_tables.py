@@ -139,8 +139,48 @@ def test_columns_are_known_by_name():
         p.fit(frame)
     nameless = p.fit()  # which no earlier call can teach an order
     nameless.predict(frame)
-    flipped = nameless.predict(frame[NAMES[::-1]]).mean
+    with pytest.warns(sl.SubnetlapWarning, match="another order than an earlier call"):
+        flipped = nameless.predict(frame[NAMES[::-1]]).mean
     oracle.assert_matches(flipped, p.model(p.x.flip(1)))
+    batches = [(frame.iloc[:4],), (turned[0],)]
+    oracle.assert_matches(p.fit().predict(batches).mean, p.model(p.x))
+
+
+@pytest.mark.parametrize("call", ["calibrate", "tune", "update"])
+def test_a_new_posterior_knows_the_columns_of_the_frame_that_made_it(p, call, tmp_path):
+    nameless, (frame, labels) = p.fit(), tables(p)
+    laplace = getattr(nameless, call)((frame, labels))
+    laplace.save(tmp_path / "posterior")
+    for each in laplace, sl.load(tmp_path / "posterior", p.model):
+        assert torch.equal(each.predict(frame[NAMES[::-1]]).probs, laplace.predict(p.x).probs)
+    with pytest.warns(sl.SubnetlapWarning, match="by position"):
+        assert torch.equal(nameless.predict(frame[NAMES[::-1]]).mean, p.model(p.x.flip(1)))
+
+
+def test_a_row_of_a_frame_is_one_example(p):
+    frame, labels = tables(p)
+    row = frame[NAMES[::-1]].iloc[3]
+    oracle.assert_matches(p.fit((frame, labels)).predict(row).mean, p.model(p.x[3:4]), 1e-6)
+
+
+@pytest.mark.parametrize("with_heads", [False, True])
+def test_a_series_of_noises_goes_by_the_targets_columns(with_heads):
+    def as_heads(value):
+        return (None, value) if with_heads else value
+
+    def fit(noise_std):
+        data, output = (p.x, as_heads(targets)), as_heads if with_heads else None
+        options = {"noise_std": as_heads(noise_std), "output": output}
+        return sl.fit(p.model, data, as_heads("regression"), 9, **options)
+
+    p = dense("regression", outputs=2)
+    targets, noise = pd.DataFrame(p.y.numpy(), columns=["u", "v"]), pd.Series({"v": 3.0, "u": 0.5})
+    laplace = fit(noise)
+    assert torch.equal(laplace.precision(), fit(np.array([0.5, 3.0])).precision())
+    doubled = laplace.replace(noise_std=as_heads(2 * noise)).noise_std
+    assert (doubled[1] if with_heads else doubled).tolist() == pytest.approx([1, 6])
+    with refused(r"index \['v', 'w'\]", r"columns \['u', 'v'\]"):
+        fit(noise.rename({"u": "w"}))
 
 
 def test_an_index_that_is_not_aligned(p):

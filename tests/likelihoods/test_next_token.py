@@ -166,5 +166,30 @@ def test_an_update_without_labels_skips_padding_whose_mask_comes_by_position():
     labelled = [(left_padded, TOKENS)]
     laplace = sl.fit(model, labelled, "next_token", sl.select.Named("mix"))
     wanted = laplace.update(labelled).precision()
-    assert_matches(laplace.update([(left_padded,)]).precision(), wanted)
+    for data in [(left_padded,)], [left_padded], left_padded:
+        assert_matches(laplace.update(data).precision(), wanted)
+    unlabelled = sl.fit(model, [(left_padded,)], "next_token", laplace.subnet)
+    assert_matches(unlabelled.log_evidence(), laplace.log_evidence())
     assert_matches(wanted, 2 * laplace.precision() - torch.eye(len(wanted)))
+
+
+def test_tokens_are_their_own_labels_in_an_update():
+    laplace = sl.fit(causal(5), [TOKENS], "next_token", range(20, 30))
+    wanted = laplace.update([(TOKENS, TOKENS), (4 - TOKENS, 4 - TOKENS)])
+    text = torch.cat([TOKENS, 4 - TOKENS])
+    loader = DataLoader(TensorDataset(text), 4)
+    for data in text, [text], [TOKENS, 4 - TOKENS], {"input_ids": text}, loader, iter([text]):
+        assert_matches(laplace.update(data).log_evidence(), wanted.log_evidence())
+    moved = laplace.update([text], move_mean=True).predict(text).mean
+    assert_matches(moved, laplace.update([(text, text)], move_mean=True).predict(text).mean)
+
+
+def test_shift_labels_count_as_in_the_models_own_loss():
+    shifted = torch.tensor([[2, -100, 3, -100], [1, 1, 0, 4], [-100, 0, -100, 2]])
+    batch = BATCH | {"shift_labels": shifted}
+    laplace = fit([batch])
+    assert_matches(laplace.log_evidence(), fit([(X, shifted)], "classification").log_evidence())
+    plain = laplace.evaluate([batch]).scores["nll"]["plain"].value
+    assert plain == pytest.approx(gpt2()(**batch).loss.item(), 1e-5)
+    with pytest.raises(sl.SubnetlapError, match='shift_labels.*"next_token"'):
+        fit([batch], "classification")
