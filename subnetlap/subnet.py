@@ -238,6 +238,11 @@ def parts_of(subnet: Subnet) -> tuple[TensorPart, ...]:
     return subnet._parts
 
 
+def tensor_count(subnet: Subnet) -> int:
+    """How many parameter tensors the subnet's model has. This is no public interface."""
+    return len(subnet._shapes)
+
+
 @locked()
 def parameter_shapes(model: nn.Module) -> Shapes:
     """Each parameter's name and shape. It refuses what is no model, or has no weights yet."""

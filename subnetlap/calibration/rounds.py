@@ -18,7 +18,7 @@ from ..decisions.held_back import HeldBackScores
 from ..evaluation.ranked import RankedClasses, VocabularyScorer, binned
 from ..evaluation.scorers import Columns
 from ..likelihoods.links.quadrature import Quadrature
-from ..novelty.features import NoveltyFeatures
+from ..novelty.features import ROW_FIELDS, NoveltyFeatures
 from ..posterior.linearisation import linearise
 from ..prediction.calibration import Calibration
 from ..prediction.drawn.examples import Examples
@@ -146,7 +146,7 @@ class Rounds(Strategy[AnnotatedBatch]):
             spreads = measurement.spreads.movedim(2, 0) / self.predictor.novelty_scale
             outputs = measurement.novelty_outputs
             features = NoveltyFeatures.of(group.likelihood, group.layout, outputs, spreads, None)
-            columns |= features._asdict()
+            columns |= {name: getattr(features, name) for name in ROW_FIELDS}
         labels = group.y.to(CPU).reshape(-1, 1)
         places = (labels[:, 0] >= 0).nonzero()[:, 0]
         logits = measurement.outputs.flatten(0, 1)
@@ -166,7 +166,8 @@ class Rounds(Strategy[AnnotatedBatch]):
     def _observations(self, columns: Columns) -> Observations:
         """For the columns that were measured under the weak and the calibrated prior."""
         device = self.predictor.state.covariance.device
-        features = NoveltyFeatures(*(columns[name].to(device) for name in NoveltyFeatures._fields))
+        log_spreads, layers, outputs, classes = (columns[name].to(device) for name in ROW_FIELDS)
+        features = NoveltyFeatures(log_spreads, layers, outputs, classes)
         positions = self._positions(columns["rows"], columns["spreads"][:, 1:])
         return Observations([positions], features, columns["examples"].to(device))
 

@@ -15,17 +15,20 @@ from ..data.batches import Batch
 from ..decisions.held_back import HeldBackScores
 from ..evaluation.scorers import row_sample, scorer_for
 from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.classes import ClassLink
 from ..model.layout import TOGETHER, OutputLayout
 from ..novelty.features import NoveltyFeatures, is_flat
+from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
 from ..prediction.drawn.examples import NOTE, Examples, notes_on
 from ..prediction.predictor import Measurement
+from ..structures.last_layer.kron import layers_with_inputs
 from ..support import budget
 from ..support.devices import CPU, send, to_float64
 from ..support.reservoir import BoundedSample, Sizing, Table
-from .forward_only import ForwardMeasurer, usable_layers
 from .search import Observations, Positions, TunedLink, tune_link
+from .stand_in import StandIn, find_stand_in
 from .strategy import REFERENCE, WEAK, Strategy, candidate_ridges, evidence_terms
 
 _MOST_EXAMPLES = 30_000
@@ -39,13 +42,15 @@ _MOST_OUTPUTS = 2**21
 class Measured(Table):
     """What was measured of examples with outputs of one shape.
 
-    The `columns` are the folded targets "y"; a `Measurement`'s "outputs", "spreads" and "layers";
-    and the "forward_spreads" and "forward_layers" of `ForwardFeatures`.
+    The `columns` are the folded targets "y", and a `Measurement`'s "outputs", "spreads", "layers"
+    and "distances". The last two are empty where it has none.
     """
 
     likelihood: FoldedLikelihood
     layout: OutputLayout
     notes: np.ndarray
+    has_variances: bool = True
+    has_distances: bool = False  # from the training data, or from a stand-in that is in use
 
     def __getitem__(self, rows: list[int]) -> "Measured":
         return replace(self, notes=self.notes[rows], columns=super().__getitem__(rows).columns)
@@ -67,9 +72,17 @@ class Measured(Table):
 
     def features(self) -> NoveltyFeatures:
         """Gather what novelty reads of the examples."""
-        spreads = self.columns["spreads"][:, :, [WEAK, REFERENCE]].movedim(2, 0)
+        priors = [WEAK, REFERENCE] if self.has_variances else []
+        spreads = self.columns["spreads"][:, :, priors].movedim(2, 0)
         layers = self.columns["layers"].flatten(0, -3)
-        return NoveltyFeatures.of(self.likelihood, self.layout, self.f, spreads, layers)
+        distances = self.columns["distances"] if self.has_distances else None
+        return NoveltyFeatures.of(self.likelihood, self.layout, self.f, spreads, layers, distances)
+
+    def without_variance(self) -> "Measured":
+        """What a forward pass alone shows: the distances, and spreads of zero under one prior."""
+        spreads = torch.zeros_like(self.columns["spreads"][:, :, :1])
+        columns = {**self.columns, "spreads": spreads}
+        return replace(self, columns=columns, has_variances=False, has_distances=True)
 
 
 _Sample = Examples[Measured]
@@ -95,16 +108,25 @@ class Sweep(Strategy[Measured]):
             self._searched = slice(place, place + 1)
         ridges = torch.tensor(self._ridges, dtype=torch.float64, device=CPU)
         self._grid = send(ridges, state.covariance.device)
-        self._forward = ForwardMeasurer(state, self.predictor.session, self._grid)
+        self._took_one_pass = True
+        self._stand_in: StandIn | None = None
+        # Kronecker layers can be served with `backward=False`, whatever the fit kept.
+        has_layers = bool(layers_with_inputs(state.covariance))
+        self._needs_stand_in = state.activations is None and has_layers
 
     def sample(self, groups: Iterable[Batch]) -> _Sample:
+        if self._needs_stand_in:
+            self._needs_stand_in = False
+            session = self.predictor.session
+            self._stand_in, groups = find_stand_in(session, self.predictor.state, groups)
+            self.predictor.stand_in = self._stand_in and self._stand_in.statistics
         most_bytes = budget.CALIBRATION_SAMPLE.of(self.predictor.session.memory_limit)
         sample = BoundedSample[Measured](
             _MOST_EXAMPLES, most_bytes, fewest_rows=1, sizing=Sizing.EXACT
         )
         for measurement in self.predictor.measure(groups, self._grid):
-            measured = self._with_forward_pass(measurement, sample.seen)
-            del measurement  # it holds a chunk's rows
+            self._took_one_pass &= measurement.took_one_pass
+            measured = self._measured(measurement, sample.seen)
             sample.offer(measured, measured.example_bytes)
         return Examples.of(sample)
 
@@ -118,8 +140,18 @@ class Sweep(Strategy[Measured]):
             link.adjustment,
             (self._ridges[WEAK], self._ridges[REFERENCE]),
             link.novelty,
-            forward_only=self._tune_forward_only(tuning.parts, shifted_parts),
         )
+        one_pass = self._tune_one_pass(tuning.parts, shifted_parts)
+        if one_pass is not None and _is_default_classifier(state):
+            # Deep variance adds too little to a classifier's link to be worth backward passes.
+            calibration = replace(
+                calibration,
+                adjustment=one_pass.adjustment,
+                novelty=one_pass.novelty,
+                reads_variance=False,
+            )
+        else:
+            calibration = replace(calibration, forward_only=one_pass)
         return calibration, _evidence_terms(tuning.parts)
 
     def score(self, calibration: Calibration, held: _Sample, into: HeldBackScores) -> Tensor:
@@ -154,52 +186,39 @@ class Sweep(Strategy[Measured]):
         observed_shift = _observe(shifted, searched) if shifted else None
         return tune_link(self.predictor, _observe(tuning, searched), observed_shift, self.tolerance)
 
-    def _tune_forward_only(
-        self, tuning: list[Measured], shifted: list[Measured]
-    ) -> ForwardOnly | None:
-        """A second link for `to_module(backward=False)`, if a forward pass shows enough."""
-        parts = tuning + shifted
-        layers = usable_layers([part.columns["forward_layers"] for part in parts])
-        if not layers:
+    def _tune_one_pass(self, tuning: list[Measured], shifted: list[Measured]) -> ForwardOnly | None:
+        """A link that reads no variance, if that took backward passes and distances can do."""
+        if self._took_one_pass or self.predictor.reference is None:
             return None
-        last = None
-        is_finite = all(part.columns["forward_spreads"].isfinite().all() for part in parts)
-        if self._forward.last_positions and is_finite:
-            last = self._forward.last_positions[0]
-
-        def without_backward(part: Measured) -> Measured:
-            spreads = part.columns["forward_spreads"]
-            seen = {
-                "spreads": torch.zeros_like(spreads) if last is None else spreads,
-                "layers": part.columns["forward_layers"][:, :, layers, :2],
-            }
-            return replace(part, columns={**part.columns, **seen})
-
-        tuning = [without_backward(part) for part in tuning]
-        shifted = [without_backward(part) for part in shifted]
+        if self._stand_in is not None:
+            tuning = _others(tuning, self._stand_in.numbers)
+        if sum(map(len, tuning)) < 2:
+            return None
+        tuning = [part.without_variance() for part in tuning]
+        shifted = [part.without_variance() for part in shifted]
         link = self._tune_link(tuning, shifted, slice(None))
-        positions = tuple(self._forward.layers[index].positions[0] for index in layers)
-        ridge = self._ridges[link.ridge]
-        return ForwardOnly(positions, last, ridge, link.noise, link.adjustment, link.novelty)
+        return ForwardOnly(link.noise, link.adjustment, link.novelty, self.predictor.stand_in)
 
     def _nearest(self, ridge: float) -> int:
         return int(np.abs(np.log(self._ridges) - math.log(ridge)).argmin())
 
-    def _with_forward_pass(self, measurement: Measurement, first_number: int) -> Measured:
-        """What the sample keeps of a measurement, with what a forward pass alone shows."""
+    def _measured(self, measurement: Measurement, first_number: int) -> Measured:
+        """What the sample keeps of a measurement."""
         group = measurement.group
-        f = to_float64(measurement.outputs)
-        forward = self._forward.measure(measurement)
+        spreads = measurement.spreads
+        none = spreads.new_zeros(len(spreads), 0, 2)
         layers = measurement.layer_scores
+        distances = measurement.distances
         columns = {
-            "y": send(group.y, f.device),
+            "y": send(group.y, spreads.device),
             "outputs": measurement.outputs,
-            "spreads": measurement.spreads,
-            "layers": f.new_zeros(len(f), 0, 2) if layers is None else layers,
-            "forward_spreads": forward.spreads,
-            "forward_layers": forward.layers,
+            "spreads": spreads,
+            "layers": none if layers is None else layers,
+            "distances": none if distances is None else distances,
         }
-        return Measured(columns, group.likelihood, group.layout, notes_on(group, first_number))
+        notes = notes_on(group, first_number)
+        has_distances = self.predictor.state.activations is not None
+        return Measured(columns, group.likelihood, group.layout, notes, has_distances=has_distances)
 
 
 def _observe(parts: list[Measured], searched: slice) -> Observations:
@@ -229,9 +248,20 @@ def _observe(parts: list[Measured], searched: slice) -> Observations:
         if len(positions.y):
             form = is_whole and part.layout, part.layout.width, positions.y.shape[1:]
             alike.setdefault((form, part.y.dtype), []).append(positions)
-    joined_features = NoveltyFeatures(*map(torch.cat, zip(*features, strict=True)))
+    joined_features = NoveltyFeatures.joined(features)
     joined_positions = [Positions.joined(pieces) for pieces in alike.values()]
     return Observations(joined_positions, joined_features, torch.cat(numbers))
+
+
+def _is_default_classifier(state: FitState) -> bool:
+    has_classes = isinstance(state.likelihood.link, ClassLink)
+    return state.is_default and has_classes and state.activations is not None
+
+
+def _others(parts: list[Measured], numbers: np.ndarray) -> list[Measured]:
+    """The parts without the examples of these numbers."""
+    masks = [(part, ~np.isin(part.notes["number"], numbers)) for part in parts]
+    return [part[np.flatnonzero(mask).tolist()] for part, mask in masks if mask.any()]
 
 
 def _evidence_terms(parts: list[Measured]) -> Tensor:

@@ -18,6 +18,7 @@ from ..posterior.linearisation import LinearChunk, Linearisation, Outputs, linea
 from ..posterior.state import FitState, Totals
 from ..structures.noise_groups import by_noise_group
 from ..support.devices import CPU
+from .watching import TrainingWatch
 
 _STREAM_STRIDE = 0x9E3779B97F4A7C15F39CC0605CEDC835  # streams a power of two apart are correlated
 
@@ -38,6 +39,7 @@ class Accumulator:
         if state.totals.examples:
             self.curvature = state.curvature.copy() if rank == 0 else state.curvature.empty()
         self.sketch: Sketch | None = None  # of the first example read, for the output probe
+        self.watch = TrainingWatch(state, rank)
         self._first_sign = rank * _STREAM_STRIDE % 2**127  # each rank draws its own signs
 
     def read(self, session: Session, batches: Iterable[Batch], expected: int) -> None:
@@ -54,6 +56,7 @@ class Accumulator:
                 self.arity = len(batch.arguments()[0])
                 _warn_of_unshifted_labels(group)
             sums += self._add_group(group, examples_left=max(expected, len(batch)))
+            self.watch.add(group, first_number=self.totals.examples - len(batch))
             expected -= len(batch)
         self.totals += Totals(0, 0, *sums.tolist())
         self.curvature.finish()

@@ -75,6 +75,7 @@ def add_data(
         arity=sums.arity,
         residual_squares=sums.residual_squares,
         output_probe=output_probe,
+        activations=sums.watch.merged(ranks),
     )
     _check_curvature(new, is_first=not old.totals.examples)
     return new if data.has_targets else _without_made_up_sums(old, new)

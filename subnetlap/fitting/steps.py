@@ -127,6 +127,7 @@ def _prior_state(
         prior=prior.scaled(arguments.prior_factor(len(subnet))),
         temperature=arguments.temperature,
         reasons=choice.reasons,
+        is_default=arguments.selector is None and arguments.structure == "auto",
         output=arguments.call.output,
         inputs=arguments.call.roles.known,
     )

@@ -27,6 +27,7 @@ class Score(Constants, ABC):
     """
 
     name: ClassVar[str]  # files hold it, so it must never change its meaning
+    reads_variances: ClassVar[bool] = True  # `log_spreads`, which may take backward passes
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()

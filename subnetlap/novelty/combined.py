@@ -36,7 +36,7 @@ class Novelty(Constants):
 
         `examples` (n,) numbers the example that each row belongs to.
         """
-        kinds = [k for k in SCORES.values() if k.applies(features) and k.weight(features)]
+        kinds = [k for k in SCORES.values() if _can_read(k, features) and k.weight(features)]
         scores = [kind.learn(features, state) for kind in kinds]
         values = torch.stack([score.held_out(features, examples) for score in scores], dim=1)
         moments = moments_of(values)
@@ -45,11 +45,16 @@ class Novelty(Constants):
         deviation = total.std().clamp(min=0.1)
         return cls(scores, moments, weights / deviation), total / deviation
 
+    @property
+    def reads_variances(self) -> bool:
+        """Whether any score needs the outputs' variance under the weak and the reference prior."""
+        return any(SCORES[name].reads_variances for name in self.scores)
+
     def forward(self, features: NoveltyFeatures) -> Tensor:
         """The novelty of each row, (n,). It is NaN where the outputs' variance is."""
         values = []
         for name, score in self.scores.items():
-            if not SCORES[name].applies(features):
+            if not _can_read(SCORES[name], features):
                 raise SubnetlapError(OTHER_AXES)
             values.append(score(features))
         novelty = standardised(torch.stack(values, dim=1), self.score_moments) @ self.weights
@@ -83,6 +88,10 @@ class Novelty(Constants):
         if not all(tensor.isfinite().all() for tensor in novelty.buffers()):
             raise KeyError("novelty")
         return novelty.to(device)
+
+
+def _can_read(kind: type[Score], features: NoveltyFeatures) -> bool:
+    return kind.applies(features) and (features.has_variances or not kind.reads_variances)
 
 
 def _weights_key(names: list[str]) -> str:

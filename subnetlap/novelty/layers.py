@@ -10,6 +10,7 @@ class LastLayerInputs(Score):
     """How unusual the direction of the input to the posterior's final layer is."""
 
     name = "last_layer_inputs"
+    reads_variances = False
 
     @classmethod
     def applies(cls, features: NoveltyFeatures) -> bool:

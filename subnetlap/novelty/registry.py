@@ -1,5 +1,6 @@
 """Every score by name. A score stays here for as long as a file may name it."""
 
+from .activations import ActivationProfile, Neighbours
 from .base import Score
 from .layers import AllLayerInputs, LastLayerInputs
 from .profile import LayerProfile, VarianceProfile
@@ -11,6 +12,8 @@ SCORES: dict[str, type[Score]] = {
     VarianceRatio.name: VarianceRatio,
     LastLayerInputs.name: LastLayerInputs,
     AllLayerInputs.name: AllLayerInputs,
+    ActivationProfile.name: ActivationProfile,
+    Neighbours.name: Neighbours,
 }
 
 # The scores of a file that names none, by their number.

@@ -13,6 +13,8 @@ class VarianceRatio(Score):
 
     @classmethod
     def weight(cls, features: NoveltyFeatures) -> float:
+        if features.has_classes and features.distances is not None and features.owners is None:
+            return 0.0  # each row's own distances tell more, from one forward pass
         return 2 / 3 if features.has_layers else 1.0
 
     def forward(self, features: NoveltyFeatures) -> Tensor:

@@ -9,6 +9,7 @@ from operator import add
 import numpy as np
 from torch import Tensor
 
+from ..activations.statistics import ActivationStatistics
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Differentiator
 from ..jacobians.planning.plan import check_engine
@@ -70,6 +71,8 @@ class FitState:
     # still linearised at `theta`, so its outputs are f + J · shift.
     shift: Tensor | None = None
     no_evidence: str = ""  # why `totals` no longer give the evidence
+    activations: ActivationStatistics | None = None  # of the data, for novelty
+    is_default: bool = False  # whether the user chose neither the subnet nor the structure
 
     def __post_init__(self) -> None:
         self.curvature.check_prior(self.prior.precision)

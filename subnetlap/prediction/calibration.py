@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from ..decisions.guarantees import Guarantees
@@ -27,7 +28,20 @@ class Calibration:
     novelty: Novelty
     guarantees: Guarantees | None = None
     rival_scale: float = 1.0  # the plain network's best on the same data, for `evaluate`
-    forward_only: ForwardOnly | None = None  # for `to_module(backward=False)`
+    forward_only: ForwardOnly | None = None  # where this link and novelty take backward passes
+    reads_variance: bool = True  # if neither the link nor novelty does, they take one forward pass
+
+    @property
+    def without_backward(self) -> ForwardOnly | None:
+        """The link and novelty for `to_module(backward=False)`, if there are any."""
+        if self.reads_variance:
+            return self.forward_only
+        return ForwardOnly(self.state.noise, self.adjustment, self.novelty)
+
+    @property
+    def novelty_ridges(self) -> tuple[float, ...]:
+        """The `ridges`, or none if novelty does not read the variances under them."""
+        return self.ridges if self.novelty.reads_variances else ()
 
     def novelty_of(self, features: NoveltyFeatures, layout: OutputLayout) -> Tensor:
         """Give `Prediction.novelty` for examples with these features."""
@@ -42,6 +56,8 @@ class Calibration:
         novelty: Tensor,
     ) -> Fields:
         """Give what the calibrated link says about the targets of folded outputs f."""
+        if not self.reads_variance:
+            spread = torch.zeros_like(spread)
         by_position = novelty.reshape(len(f), -1, 1).expand(-1, f.shape[1], -1)
         return likelihood.link.calibrated(f, spread, by_position, self.adjustment, layout)
 
@@ -56,6 +72,7 @@ class Calibration:
         """Give what a file keeps of a calibration that has its guarantees."""
         assert self.guarantees is not None
         numbers = {"ridges": self.ridges, "rival_scale": self.rival_scale}
+        numbers["reads_variance"] = self.reads_variance
         header = {"calibration": asdict(self.adjustment) | numbers}
         tensors: dict[str, Tensor] = {}
         for part in self.novelty, self.guarantees, self.forward_only:
@@ -72,7 +89,16 @@ class Calibration:
         link = Adjustment(header["scale"], header["onset"], header["strength"])
         weak, reference = header["ridges"]
         novelty = Novelty.restore(saved, state.curvature.device)
-        guarantees = Guarantees.restore(saved)
-        forward_only = ForwardOnly.restore(saved, state)
-        rival_scale = header["rival_scale"]
-        return cls(state, link, (weak, reference), novelty, guarantees, rival_scale, forward_only)
+        reads_variance = header.get("reads_variance", True)
+        if not reads_variance and (state.activations is None or novelty.reads_variances):
+            raise KeyError("reads_variance")
+        return cls(
+            state,
+            link,
+            (weak, reference),
+            novelty,
+            guarantees=Guarantees.restore(saved),
+            rival_scale=header["rival_scale"],
+            forward_only=ForwardOnly.restore(saved, state),
+            reads_variance=reads_variance,
+        )

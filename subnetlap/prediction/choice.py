@@ -11,6 +11,7 @@ from .calibration import Calibration
 from .closed_form.predictor import ClosedFormPredictor
 from .drawn.predictor import DrawnPredictor
 from .exact import ExactPredictor
+from .one_pass import OnePassPredictor
 from .predictor import Predictor, Wanted
 
 
@@ -31,6 +32,8 @@ def choose_predictor(
     is_vocabulary = state.likelihood.link.needs_draws(layout)
     if is_vocabulary and _may_draw(session, state, calibration, wanted):
         return DrawnPredictor(session, state, calibration), groups
+    if wanted.for_scoring and calibration is not None and not calibration.reads_variance:
+        return OnePassPredictor(session, state, calibration), groups
     needs_rows = is_vocabulary or wanted.joint or wanted.top_k is not None
     if not needs_rows and ClosedFormPredictor.suits(session, state.likelihood.link, layout, first):
         return ClosedFormPredictor(session, state, calibration), groups

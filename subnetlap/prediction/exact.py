@@ -19,6 +19,7 @@ from ..posterior.linearisation import LinearChunk, Linearisation, linearise
 from ..support.devices import CPU, send
 from ..support.memory import require_memory
 from .bases import AllOutputs, Basis, SpreadsAlone
+from .calibration import Calibration
 from .predictor import CovarianceRoom, Measurement, Predicted, Predictor, Wanted
 from .top_classes import TopClasses
 
@@ -52,6 +53,8 @@ class ExactPredictor(Predictor):
     """Computes rows of the Jacobian, and hands them to the covariance. It serves any posterior."""
 
     _joint: _JointRows | None = field(default=None, init=False)
+    # One pass gives the distances of a whole batch, which serve all of its chunks.
+    _whole: tuple[Linearisation, Tensor] | None = field(default=None, init=False)
 
     def predict(self, groups: Iterable[Batch], wanted: Wanted) -> Iterator[Predicted]:
         self._joint = _JointRows() if wanted.joint else None
@@ -61,7 +64,7 @@ class ExactPredictor(Predictor):
             group = linearise(self.session, self.state.spec, batch)
             basis = self._basis(group, wanted, room, quadrature)
             request = basis.request(self.state.covariance.row_bytes, priors=3)
-            needs_layers = self.calibration is not None and is_flat(group.layout)
+            needs_layers = self.calibration is not None and self._scores_layers(group)
             request = replace(request, counts_positions=needs_layers)
             for chunk in group.chunks(request, basis.directions):
                 predicted = Predicted(group[chunk.place], self._fields(chunk, basis, wanted))
@@ -75,7 +78,7 @@ class ExactPredictor(Predictor):
             group = linearise(self.session, self.state.spec, batch)
             basis = SpreadsAlone.of(group)
             request = basis.request(covariance.row_bytes, priors=len(ridges))
-            request = replace(request, counts_positions=is_flat(group.layout))
+            request = replace(request, counts_positions=self._scores_layers(group))
             for chunk in group.chunks(request, basis.directions):
                 swept = self._covariances(chunk, basis, sweep)
                 yield Measurement(
@@ -84,7 +87,7 @@ class ExactPredictor(Predictor):
                     spreads=basis.spreads(chunk.f, swept).movedim(0, 2),
                     layer_scores=self._layer_scores(chunk),
                     novelty_outputs=chunk.f,
-                    rows=chunk.first,
+                    distances=self._distances(chunk),
                 )
                 del chunk
 
@@ -118,10 +121,11 @@ class ExactPredictor(Predictor):
             return {**basis.fields(chunk, covariance, None), "novelty": novelty}
 
         likelihood = chunk.group.likelihood
-        covariances = self._covariances(chunk, basis, self._solver_for(self.calibration.ridges))
+        covariances = self._covariances(chunk, basis, self._solver_for(self.calibration))
         spreads = basis.spreads(chunk.f, covariances)
         layers = self._layer_scores(chunk)
-        features = NoveltyFeatures.of(likelihood, layout, chunk.f, spreads[1:], layers)
+        distances = self._distances(chunk)
+        features = NoveltyFeatures.of(likelihood, layout, chunk.f, spreads[1:], layers, distances)
         novelty = self.calibration.novelty_of(features, layout)
         linked = None
         if self.uses_calibrated_link(wanted):
@@ -149,14 +153,31 @@ class ExactPredictor(Predictor):
         joint.start(chunk.outputs, basis.blocks)
         return chunk.blocks(lambda rows: solve(joint.keep(rows), basis.blocks.width))
 
-    def _solver_for(self, novelty_ridges: tuple[float, float]) -> _Solver:
-        """For the posterior's own prior, and then the two that novelty compares, at scale 1."""
+    def _solver_for(self, calibration: Calibration) -> _Solver:
+        """For the posterior's own prior, and then any two that novelty compares, at scale 1."""
         operator = self.state.covariance
-        table = [(operator.ridge, *novelty_ridges), (operator.scale, 1.0, 1.0)]
+        if not calibration.novelty_ridges:
+            return lambda rows, width: operator.diagonal_blocks(rows, width).unsqueeze(0)
+        table = [(operator.ridge, *calibration.ridges), (operator.scale, 1.0, 1.0)]
         ridges, scales = send(torch.tensor(table, dtype=torch.float64, device=CPU), operator.device)
         return lambda rows, width: operator.sweep(rows, width, ridges) / scales.view(3, 1, 1, 1)
 
+    def _scores_layers(self, group: Linearisation) -> bool:
+        """Whether novelty compares layers' inputs with their factors, for want of activations."""
+        return self.state.activations is None and is_flat(group.layout)
+
     def _layer_scores(self, chunk: LinearChunk) -> Tensor | None:
-        if not is_flat(chunk.group.layout):
+        if not self._scores_layers(chunk.group):
             return None
         return self.state.covariance.layer_inputs.of_layers(chunk.first)
+
+    def _distances(self, chunk: LinearChunk) -> Tensor | None:
+        """Those of the chunk's activations, from a forward pass of their own."""
+        if self.reference is None or self.passes is None:
+            return None
+        group = chunk.group
+        if not group.batch.is_whole:
+            return self.reference(self.passes.run(chunk.batch, group.layout)[1])
+        if self._whole is None or self._whole[0] is not group:
+            self._whole = group, self.reference(self.passes.run(group.batch, group.layout)[1])
+        return self._whole[1][chunk.place]

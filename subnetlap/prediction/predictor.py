@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..activations.passes import WatchedPasses
+from ..activations.reference import Reference
+from ..activations.statistics import ActivationStatistics
 from ..data.batches import Batch
 from ..jacobians.differentiator import Session
-from ..jacobians.rows import Rows
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.quadrature import Quadrature
 from ..model.layout import OutputLayout
@@ -78,7 +81,8 @@ class Measurement(NamedTuple):
     spreads: Tensor  # (examples, positions, ridges, g, g) in float64, at a curvature scale of 1
     layer_scores: Tensor | None  # (examples, layers, 2), where an example has one novelty
     novelty_outputs: Tensor  # the folded outputs that novelty reads, in float64
-    rows: Rows | None = None  # some of those that the spreads came from, if they came from rows
+    distances: Tensor | None = None  # (examples, 1 or tokens, layers + 1), of the activations
+    took_one_pass: bool = False  # whether all this came from a closed form
 
 
 @dataclass(eq=False)
@@ -94,6 +98,7 @@ class Predictor(ABC):
     session: Session
     state: FitState
     calibration: Calibration | None = None
+    stand_in: ActivationStatistics | None = None  # for `measure`, if the fit kept no activations
 
     @abstractmethod
     def predict(self, groups: Iterable[Batch], wanted: Wanted) -> Iterator[Predicted]:
@@ -106,6 +111,19 @@ class Predictor(ABC):
     def joint_covariance(self, shape: torch.Size) -> Tensor:
         """After `predict` with `joint`: (*shape, *shape), where `shape` is that of all outputs."""
         raise NotImplementedError
+
+    @cached_property
+    def reference(self) -> Reference | None:
+        """What measures the distances of the examples' activations, if there are any to compare."""
+        statistics = self.state.activations or self.stand_in
+        return None if statistics is None else statistics.reference(self.session.device)
+
+    @cached_property
+    def passes(self) -> WatchedPasses | None:
+        """What watches the layers that the `reference` knows."""
+        if self.reference is None:
+            return None
+        return WatchedPasses(self.session, self.reference.projections)
 
     @property
     def novelty_scale(self) -> float:

@@ -62,7 +62,7 @@ class GeneralModule(ServedModule):
         if torch.compiler.is_exporting():
             raise SubnetlapError(
                 f"This module cannot be exported, as {self.reason}. Fit a last layer, or "
-                "calibrate Kronecker layers and call to_module(backward=False)."
+                "calibrate and call to_module(backward=False)."
             )
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._predict)(args, kwargs)

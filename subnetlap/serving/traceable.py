@@ -1,4 +1,4 @@
-"""The module that is plain tensor code: a last layer, or Kronecker layers with no backward pass."""
+"""The module that is plain tensor code: one forward pass, and formulas on what that shows."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
@@ -6,8 +6,10 @@ from dataclasses import astuple
 import torch
 from torch import Tensor, nn
 
+from ..activations.reference import Reference
+from ..activations.watcher import Watcher
 from ..data.batches import Batch
-from ..data.padding import guess_real, ignored_masks
+from ..data.padding import padding_mask
 from ..errors import SubnetlapError, UnsupportedModelError
 from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.adjustment import Adjustment
@@ -22,16 +24,15 @@ from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
 from ..prediction.closed_form.last_layer import LastLayerReader
-from ..prediction.closed_form.layer_scores import LayerScorer
-from ..prediction.closed_form.reading import Reading, by_name
+from ..prediction.closed_form.reading import Reading
 from ..prediction.closed_form.summary import Summary
 from ..prediction.closed_form.tail import LastLayerPass, NotLastLayer
-from ..structures.kron.inputs import log_sizes
 from ..support.buffers import Constants, Settings
-from ..support.devices import at_least_float32, convert, to_float64
+from ..support.devices import at_least_float32, convert
 from ..support.lock import locked
 from ..support.torch_internals import own_children, own_parameters
 from .base import FIELDS, ServedModule
+from .factor_scores import FactorReading, LayerScorer, guess_real, ignored_masks
 
 
 class SummaryTensors(Constants):
@@ -46,9 +47,11 @@ class SummaryTensors(Constants):
         calibrated: Calibration | ForwardOnly | None,
         points: Tensor | None,
         device: torch.device,
+        reads_variance: bool,
     ) -> None:
         super().__init__()
         self.likelihood = likelihood
+        self.reads_variance = reads_variance
         self.reader = reader
         self.novelty = None
         if calibrated is not None:  # a copy, which `load_state_dict` may write to
@@ -66,15 +69,17 @@ class SummaryTensors(Constants):
             plain = Quadrature(torch.float64, may_wait=False, kept_points=self.points)
             return Summary(self.likelihood, link, plain, None, self.reader)
         adjustment = Adjustment(*self.adjustment.numbers)
-        return Summary(self.likelihood, link, adjustment, self.novelty, self.reader)
+        return Summary(
+            self.likelihood, link, adjustment, self.novelty, self.reader, self.reads_variance
+        )
 
 
 class TraceableModule(ServedModule):
     """Runs the model under a `Reading`, and hands what that showed to a `Summary`.
 
-    `last` and `layers` name the last layer's selected tensors and the weights of the layers that
-    are scored, by their positions in `model.parameters()`. Without `layers`, the whole posterior is
-    in the last layer, and the result is `predict`'s. `layout` is that of the `example`'s outputs.
+    `last` names the last layer's selected tensors, if any, by their positions in
+    `model.parameters()`. Novelty reads distances from the `reference`; or for a version-2 file, the
+    scores of the layers in `factors`, which go by their weights' positions too.
     """
 
     exportable = True
@@ -85,10 +90,11 @@ class TraceableModule(ServedModule):
         state: FitState,
         summary: SummaryTensors,
         last: Sequence[int],
-        layers: dict[int, LayerScorer],
         *,
         example: Batch,
         layout: OutputLayout,
+        reference: Reference | None,
+        factors: dict[int, LayerScorer],
     ) -> None:
         super().__init__(model)
         names = [name for name, _ in model.named_parameters()]
@@ -97,16 +103,19 @@ class TraceableModule(ServedModule):
         self.axes = len(layout.shape) + 1
         self.argument_names = signature_of(model).positional
         self.last_paths = [names[at].split(".") for at in last]
-        self.layer_paths = [names[at].split(".") for at in layers]
-        self.layers = nn.ModuleDict({str(at): scorer for at, scorer in layers.items()})
+        watched = () if reference is None else reference.projections.watched.layers
+        self.watched_paths = [names[layer.position].split(".") for layer in watched]
+        self.reference = reference
+        self.layer_paths = [names[at].split(".") for at in factors]
+        self.layers = nn.ModuleDict({str(at): scorer for at, scorer in factors.items()})
         self.summary = summary
         # A request's lengths may be equal by chance, so the example shows what a mask belongs to.
         example = example.clone()
         args, kwargs = example.arguments()
-        inputs = by_name(self.argument_names, args, kwargs)
-        self.ignored_masks = ignored_masks(inputs, example.tensors)
+        self.ignored_masks = ignored_masks(self._by_name(args, kwargs), example.tensors)
         with modules_restored(model) as loan:
-            self.beyond_mask = self._read(args, kwargs, len(example))[0].beyond_mask()
+            reading, _ = self._read(args, kwargs, len(example))
+            self.beyond_mask = reading.beyond_mask() if isinstance(reading, FactorReading) else []
             # Another thread's call would replace any values that the model keeps on itself.
             self.takes_turns = bool(loan.inventory.snapshot.traces())
 
@@ -130,7 +139,9 @@ class TraceableModule(ServedModule):
         return self._predict(args, kwargs, first.shape[0])
 
     def extra_repr(self) -> str:
-        return "with no backward pass" if self.layer_paths else "a last layer, as tensor code"
+        if self.layer_paths or not self.summary.reads_variance:
+            return "with no backward pass"
+        return "a last layer, as tensor code"
 
     def _predict(self, args: Args, kwargs: Kwargs, examples: int) -> Fields:
         if self.takes_turns and not torch.compiler.is_compiling():
@@ -145,44 +156,48 @@ class TraceableModule(ServedModule):
             raise SubnetlapError("The batch is empty; pass at least one example.")
         summary: Summary = self.summary()
         layout = summary.likelihood.layout(tuple(outputs.shape[1:]), None, self.class_dim)
-        scores = self._layer_scores(reading, outputs, layout) if self.layer_paths else None
+        distances = None
+        if self.reference is not None and reading.watcher is not None:
+            distances = self.reference(reading.watcher.finish(outputs, layout))
+        scores = None
+        if isinstance(reading, FactorReading):
+            scores = reading.scores(outputs, layout, self.beyond_mask)
         shown = _last_layer_pass(reading, outputs) if self.last_paths else None
-        fields = summary.fields(outputs, layout, shown, layer_scores=scores)
+        fields = summary.fields(outputs, layout, shown, distances=distances, layer_scores=scores)
         dtype = at_least_float32(outputs.dtype)
         names = [name for name in FIELDS[1:] if name in fields]
         return {"mean": outputs, **{n: convert(fields[n], outputs.device, dtype) for n in names}}
 
     def _read(self, args: Args, kwargs: Kwargs, examples: int) -> tuple[Reading, Tensor]:
-        real = None
-        if self.layer_paths:
-            inputs = by_name(self.argument_names, args, kwargs)
-            real = guess_real(inputs, examples, self.ignored_masks)
-            real = self.output.mask_as_run(self.model, real)
-        last = [_weight(self.model, path) for path in self.last_paths]
-        weights = [_weight(self.model, path) for path in self.layer_paths]
-        layers = list(zip(weights, self.layers.values(), strict=True))
-        reading = Reading(last, layers, examples=examples, real=real, trusts_axes=True)  # type: ignore[arg-type]
+        reading = self._reading(args, kwargs, examples)
         with reading:
             outputs = self.output.read(self.model, args, kwargs)
         return reading, outputs
 
-    def _layer_scores(self, reading: Reading, outputs: Tensor, layout: OutputLayout) -> Tensor:
-        if outputs.shape[0] != reading.examples:
-            raise UnsupportedModelError(
-                "The model's first input does not have one row for each row of its output, so a "
-                "forward pass cannot tell the examples apart inside it. Put such an input first; "
-                "for graphs and packed sequences, fit a last layer or keep the backward pass."
-            )
-        by_layer = []
-        measured = reading.lengths(layout, self.beyond_mask)
-        for path, lengths in zip(self.layer_paths, measured, strict=True):
-            if lengths is None:
-                raise UnsupportedModelError(
-                    f"This input does not pass through {'.'.join(path)} as all the calibration "
-                    "data did, so its novelty cannot be compared; use to_module() with backward."
-                )
-            by_layer.append(lengths.to(outputs.device))
-        return log_sizes(to_float64(torch.stack(by_layer, dim=1)))
+    def _reading(self, args: Args, kwargs: Kwargs, examples: int) -> Reading:
+        last = [_weight(self.model, path) for path in self.last_paths]
+        if self.reference is not None:
+            mask = padding_mask(self._by_name(args, kwargs))
+            real = self.output.mask_as_run(self.model, None if mask is None else mask != 0)
+            weights = [_weight(self.model, path) for path in self.watched_paths]
+            return Reading(last, Watcher(self.reference.projections, weights, real))
+        if not self.layer_paths:
+            return Reading(last)
+        real = guess_real(self._by_name(args, kwargs), examples, self.ignored_masks)
+        real = self.output.mask_as_run(self.model, real)
+        weights = [_weight(self.model, path) for path in self.layer_paths]
+        layers = list(zip(weights, self.layers.values(), strict=True))
+        return FactorReading(last, layers, examples, real)  # type: ignore[arg-type]
+
+    def _by_name(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        """A call's inputs, and those in any dict among them, in a fixed order."""
+        names = self.argument_names
+        named = {**dict(zip(names, args, strict=False)), **kwargs}
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, dict):
+                named.update({key: item for key, item in value.items() if isinstance(key, str)})
+        order = [name for name in names if name in named] + sorted(named)
+        return {name: named[name] for name in order}
 
 
 def _last_layer_pass(reading: Reading, outputs: Tensor) -> LastLayerPass:

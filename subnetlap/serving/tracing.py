@@ -6,6 +6,7 @@ from torch import nn
 from ..data.batches import Batch
 from ..errors import SubnetlapError, TooLargeError
 from ..fitted import Fitted
+from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields, Link
 from ..likelihoods.links.classes import ClassLink
 from ..likelihoods.links.quadrature import Quadrature
@@ -14,9 +15,9 @@ from ..model.layout import OutputLayout
 from ..posterior.linearisation import linearise
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
-from ..prediction.closed_form.finding import FoundLayer, find_last_layer, parts_at
-from ..prediction.closed_form.last_layer import moments_suffice
-from ..prediction.closed_form.layer_scores import LayerScorer
+from ..prediction.closed_form.calibration import ForwardOnly
+from ..prediction.closed_form.finding import FoundLayer, find_last_layer, last_among, parts_at
+from ..prediction.closed_form.last_layer import LastLayerReader, moments_suffice
 from ..prediction.closed_form.summary import priors_for, tolerance
 from ..prediction.closed_form.tail import NotLastLayer
 from ..prediction.exact import ExactPredictor
@@ -28,6 +29,7 @@ from ..subnet import parts_of
 from ..support.devices import CPU
 from .base import FIELDS
 from .copying import private_copy
+from .factor_scores import LayerScorer
 from .general import GeneralModule
 from .traceable import SummaryTensors, TraceableModule
 
@@ -41,7 +43,7 @@ class NotTraceable(Exception):
 def traceable_module(
     general: GeneralModule, example: Batch, *, backward: bool, has_branched: bool
 ) -> TraceableModule:
-    """The tensor code for a last layer, or else, if `backward` is false, for Kronecker layers.
+    """The tensor code for a last layer, or else, if `backward` is false, for any posterior.
 
     `has_branched` says that the model was seen to branch on some other input than the `example`.
     Raises NotTraceable or NotLastLayer, whose message says why there is none.
@@ -52,9 +54,14 @@ def traceable_module(
         if backward:
             raise
         why_not_last = str(reason)
-    module = _of_layers(general.fitted, example, why_not_last)
+    fitted = general.fitted
+    module = _without_backward(fitted, example, why_not_last)
     args, kwargs = example.arguments()
-    _require_agreement(module, example, {"mean": general(*args, **kwargs)["mean"]})
+    answer = general(*args, **kwargs)
+    calibration = _calibration_of(fitted)
+    is_same_link = calibration is not None and not calibration.reads_variance
+    names = ["mean", "probs", "novelty"] if is_same_link else ["mean"]
+    _require_agreement(module, example, {name: answer[name] for name in names})
     return module
 
 
@@ -87,56 +94,94 @@ def _of_last_layer(fitted: Fitted, example: Batch, has_branched: bool) -> Tracea
     points = None
     if calibration is None and isinstance(link, ClassLink):
         points = Quadrature(session.dtype).points(layout.width, device)
-    summary = SummaryTensors(state.likelihood, reader, calibration, points, device)
+    reads_variance = calibration is None or calibration.reads_variance
+    summary = SummaryTensors(state.likelihood, reader, calibration, points, device, reads_variance)
+    reference = None
+    if calibration is not None and state.activations is not None:
+        reference = state.activations.new_reference(session.device)
     model = _at_mean(fitted.differentiator.model, state, found)
     last = [part.position for part in found.layer.parts]
     names = [name for name in FIELDS if name in pieces[0]]
     wanted = {name: torch.cat([piece[name] for piece in pieces]) for name in names}
     try:
-        module = TraceableModule(model, state, summary, last, {}, example=example, layout=layout)
+        module = TraceableModule(
+            model,
+            state,
+            summary,
+            last,
+            example=example,
+            layout=layout,
+            reference=reference,
+            factors={},
+        )
         _require_agreement(module, example, wanted)
     except SubnetlapError as error:
         raise NotTraceable(f"a forward pass alone fails on an example ({error})") from None
     return module
 
 
-def _of_layers(fitted: Fitted, example: Batch, why_not_last: str) -> TraceableModule:
+def _without_backward(fitted: Fitted, example: Batch, why_not_last: str) -> TraceableModule:
     state = fitted.state
     calibration = _calibration_of(fitted)
-    layers = {layer.positions[0]: layer for layer in layers_with_inputs(state.covariance)}
     if state.shift is not None:
         raise NotTraceable(_MOVED)
-    if not layers:
-        raise NotTraceable(
-            f'{why_not_last}, and only structure="kron" knows what other layers\' inputs were'
-        )
     if calibration is None:
         raise SubnetlapError(
-            "backward=False has a link and a novelty of its own, which calibrate tunes; call "
+            "backward=False needs the link and the novelty that calibrate tunes; call "
             "laplace = laplace.calibrate(validation) first."
         )
-    tuned = calibration.forward_only
+    tuned = calibration.without_backward
     if tuned is None:
         raise NotTraceable(
-            f"{why_not_last}, and calibrate found no layer whose inputs it could score alone"
+            f"{why_not_last}, and calibrate knew no layer's usual inputs, which takes a new fit "
+            "without clip, and a Linear or a convolution that is called once"
         )
-    last = () if tuned.last is None else layers[tuned.last].positions
-    reader = None
+    layers = {layer.positions[0]: layer for layer in layers_with_inputs(state.covariance)}
+    statistics = tuned.stand_in or state.activations
     with fitted.session() as session:
         layout = linearise(session, state.spec, example).layout
-        if last:
-            found = find_last_layer(state, session.sandbox, example, parts_at(state, last))
-            for_novelty = [(ridge, 1.0) for ridge in calibration.ridges]
-            priors = ((tuned.ridge, state.scale_at(tuned.noise)), *for_novelty)
-            spec = FormSpec(priors=priors, dtype=session.dtype)
-            reader = found.reader(closed_form_of(state.covariance, found.layer, spec))
+        last, reader = _last_kronecker_layer(session, calibration, tuned, example)
+        reference = None if statistics is None else statistics.new_reference(session.device)
         devices = [weight.device for weight in session.sandbox.constants]
-        scorers = {at: LayerScorer(layers[at], session.dtype, devices[at]) for at in tuned.layers}
+        scored = () if tuned.factors is None else tuned.factors.layers
+        factors = {at: LayerScorer(layers[at], session.dtype, devices[at]) for at in scored}
     likelihood = state.likelihood.at_noise_factor(tuned.noise)
     _require_moments_suffice(likelihood.link, layout)
-    summary = SummaryTensors(likelihood, reader, tuned, None, state.covariance.device)
-    model = fitted.differentiator.model
-    return TraceableModule(model, state, summary, last, scorers, example=example, layout=layout)
+    reads_variance = tuned.factors is not None
+    device = state.covariance.device
+    summary = SummaryTensors(likelihood, reader, tuned, None, device, reads_variance)
+    return TraceableModule(
+        fitted.differentiator.model,
+        state,
+        summary,
+        last,
+        example=example,
+        layout=layout,
+        reference=reference,
+        factors=factors,
+    )
+
+
+def _last_kronecker_layer(
+    session: Session, calibration: Calibration, tuned: ForwardOnly, example: Batch
+) -> tuple[list[int], LastLayerReader | None]:
+    """The tensors' positions and the reader of the layer that gives the outputs, if any."""
+    state = calibration.state
+    layers = layers_with_inputs(state.covariance)
+    priors = [(state.covariance.ridge, state.covariance.scale)]
+    found = None
+    if tuned.factors is None:
+        found = last_among(state, session.sandbox, example, layers)
+    elif tuned.factors.last is not None:
+        (layer,) = [layer for layer in layers if layer.positions[0] == tuned.factors.last]
+        found = find_last_layer(state, session.sandbox, example, parts_at(state, layer.positions))
+        priors = [(tuned.factors.ridge, state.scale_at(tuned.noise))]
+        priors += [(ridge, 1.0) for ridge in calibration.ridges]
+    if found is None:
+        return [], None
+    spec = FormSpec(priors=tuple(priors), dtype=session.dtype)
+    reader = found.reader(closed_form_of(state.covariance, found.layer, spec))
+    return [part.position for part in found.layer.parts], reader
 
 
 def _calibration_of(fitted: Fitted) -> Calibration | None:

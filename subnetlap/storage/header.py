@@ -92,6 +92,11 @@ _LIKELIHOOD: dict[str, Rule] = {
         "typical": _positive,
     },
 }
+_ACTIVATIONS: dict[str, Rule] = {
+    "layers": [{"position": _count, "width": _size, "is_pooled": bool}],
+    "summary_width": _size,
+    "embedding_width": _size,
+}
 _HEADER: dict[str, Rule] = {
     "fingerprint": {"architecture": str, "values": str},
     "tensor_digests": _by_name(str),
@@ -142,10 +147,17 @@ _HEADER: dict[str, Rule] = {
         "drawn": _count,
     },
     "reasons": [str],
+    "is_default": bool,
+    "activations": _ACTIVATIONS,
     "no_evidence": str,
     "prior_patterns": [str],
     "segment_outputs": [[_count]],
-    "calibration": {**_ADJUSTMENT, "ridges": [_positive], "rival_scale": _positive},
+    "calibration": {
+        **_ADJUSTMENT,
+        "ridges": [_positive],
+        "rival_scale": _positive,
+        "reads_variance": bool,
+    },
     "forward_only": {
         "layers": [_count],
         "last": _or_null(_count),
@@ -153,6 +165,7 @@ _HEADER: dict[str, Rule] = {
         "noise": _positive,
         **_ADJUSTMENT,
         "novelty_scores": [str],
+        "activations": _ACTIVATIONS,
     },
     "novelty_scores": [str],
     "held_back": {"axis": _or_null(int), "shape": _or_null([_count]), "tables": [str]},

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..activations.statistics import ActivationStatistics
 from ..errors import CheckpointError
 from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.saved import describe, restore
@@ -29,7 +30,7 @@ from ..structures.base import Structure
 from ..structures.noise_groups import by_noise_group
 from ..structures.per_weight import PerWeight
 from ..structures.registry import STRUCTURES
-from ..subnet import Subnet, of_tensors, parameter_shapes, parts_of
+from ..subnet import Subnet, of_tensors, parameter_shapes, parts_of, tensor_count
 from ..support.devices import CPU, float64_device
 from ..support.numbers import check_values
 from ..support.saved import Saved
@@ -52,6 +53,7 @@ def write_parts(state: FitState, calibration: AnyCalibration | None) -> Part:
         _write_curvature(state),
         _write_calibration(calibration),
         _write_shares(state),
+        _write_activations(state),
         _write_update(state),
         _write_call(state),
         _write_settings(state),
@@ -95,6 +97,8 @@ def read_parts(
         arity=saved.header.get("arity", 0),
         totals=Totals(*(saved.header["totals"][field.name] for field in fields(Totals))),
         reasons=tuple(saved.header.get("reasons", ())),
+        is_default=saved.header.get("is_default", False),
+        activations=ActivationStatistics.restore(saved, tensor_count(subnet)),
         shift=shift,
         no_evidence=saved.header.get("no_evidence", ""),
         inputs=KnownInputs.restored(saved.header.get("inputs", {})),
@@ -239,6 +243,16 @@ def _even_counts(squares: Tensor, state: FitState) -> Tensor:
     return torch.full_like(squares, state.totals.outputs / max(1, squares.numel()))
 
 
+# The data's activations. Only a calibration reads them, so an older reader may ignore them.
+
+
+def _write_activations(state: FitState) -> Part:
+    if state.activations is None:
+        return Part(1)
+    saved = state.activations.saved()
+    return Part(1, saved.header, saved.tensors)
+
+
 # The calibration. An older reader would predict without it, or without some of it.
 
 
@@ -280,7 +294,9 @@ def _write_settings(state: FitState) -> Part:
     header: dict[str, object] = {"likelihood": describe(spec.likelihood), "curvature": spec.kind}
     header |= {key: vars(spec)[key] for key in _SETTINGS}
     header |= {"arity": state.arity, "noise": state.noise, "temperature": state.temperature}
-    history = _unless_empty(totals=asdict(state.totals), reasons=state.reasons)
+    history = _unless_empty(
+        totals=asdict(state.totals), reasons=state.reasons, is_default=state.is_default
+    )
     return Part(spec.likelihood.format_version, header | history)
 
 

@@ -73,7 +73,7 @@ def test_a_few_ridges_give_the_choice_that_all_would(likelihood, monkeypatch):
     monkeypatch.setattr("subnetlap.calibration.search._STRIDE", 1)
     thorough = laplace.calibrate([(x[40:], y[40:])])
     assert quick.prior_precision == thorough.prior_precision
-    assert tried[0] <= 19 < tried[-1]
+    assert tried[0] <= 19 < max(tried)
 
 
 @pytest.mark.second_device

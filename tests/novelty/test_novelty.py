@@ -20,11 +20,11 @@ def input_scores(train, new):
     return torch.stack([whitened / length, length / new.shape[1] / factor.trace()], dim=1).log()
 
 
-def test_each_layers_scores(monkeypatch):
+def test_each_layers_scores_where_the_fit_kept_no_activations(monkeypatch):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.Tanh(), nn.Flatten(), nn.Linear(27, 3)).double()
     x, new, y = torch.rand(50, 2, 5, 5).double(), torch.randn(4, 2, 5, 5).double(), torch.arange(50)
-    laplace = sl.fit(model, [(x, y % 3)], "classification", structure="kron")
+    laplace = sl.fit(model, [(x, y % 3)], "classification", structure="kron", clip=1e9)
     conv = input_scores(F.unfold(x, 3).mT, F.unfold(new, 3).mT)
     head = input_scores(model[:3](x)[:, None], model[:3](new)[:, None])
     assert torch.allclose(laplace.predict(new).novelty, head[:, 0], atol=1e-4)
@@ -32,7 +32,7 @@ def test_each_layers_scores(monkeypatch):
     calibrated, seen, score = laplace.calibrate([(x, y % 3)]), [], novelty.Novelty.__call__
     monkeypatch.setattr(novelty.Novelty, "__call__", lambda *a: seen.append(a[1]) or score(*a))
     calibrated.predict(new)
-    assert torch.allclose(seen[0].layers.flatten(1), torch.cat([conv, head], dim=1), atol=1e-4)
+    assert torch.allclose(seen[-1].layers.flatten(1), torch.cat([conv, head], dim=1), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["classification", "positions", "regression"])

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 import subnetlap as sl
+from subnetlap.novelty.activations import Neighbours
 from subnetlap.novelty.base import Score
 from subnetlap.novelty.registry import SCORES
-from subnetlap.novelty.variance import VarianceRatio
 from tests.helpers.problems.serving import Net, assert_same, fitted, head
 
 X = torch.randn(120, 4, generator=torch.Generator().manual_seed(0))
@@ -19,6 +19,7 @@ class Flatness(Score):
     """How much closer together the logits are than they usually were."""
 
     name = "flatness"
+    reads_variances = False
 
     @classmethod
     def applies(cls, features):
@@ -84,7 +85,6 @@ def test_a_file_keeps_a_score_that_new_calibrations_drop(monkeypatch, tmp_path):
     model, laplace = calibrated()
     wanted = laplace.predict(X).novelty
     laplace.save(tmp_path / "file")
-    assert "novelty.weights" in load_file(tmp_path / "file")
-    monkeypatch.setattr(VarianceRatio, "weight", lambda features: 0.0)
+    monkeypatch.setattr(Neighbours, "weight", lambda features: 0.0)
     assert not torch.allclose(calibrated()[1].predict(X).novelty, wanted, atol=0.01)
     torch.testing.assert_close(sl.load(tmp_path / "file", model).predict(X).novelty, wanted)

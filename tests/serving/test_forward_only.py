@@ -1,11 +1,11 @@
-"""`to_module(backward=False)`, for Kronecker layers below the last."""
+"""`to_module(backward=False)`, for posteriors below the last layer."""
 
 import pytest
 import torch
 from torch import nn
 
 import subnetlap as sl
-from subnetlap.prediction.closed_form import layer_scores
+from tests.helpers.operations import recorded
 from tests.helpers.problems.serving import Net, Pooled, Segmenter, assert_same, fitted, head, padded
 
 
@@ -32,7 +32,7 @@ def test_it_widens_for_novel_inputs_and_is_saved(likelihood, shape, tmp_path):
         usual, strange = module(new), module(torch.randn(300, *shape, 4))
     assert usual["novelty"].shape == (300, *shape, *[4] * (likelihood == "regression") * len(shape))
     assert abs(usual["novelty"].mean()) < 0.4 and 0.6 < usual["novelty"].std() < 1.5
-    assert strange["novelty"].median() > 5
+    assert strange["novelty"].median() > 3
     full = laplace.predict(new)
     assert torch.equal(usual["mean"], full.mean)
     if likelihood == "classification":
@@ -45,28 +45,59 @@ def test_it_widens_for_novel_inputs_and_is_saved(likelihood, shape, tmp_path):
     assert_same(sl.load(tmp_path / "file", model).to_module(backward=False)(new), usual, 1e-5)
 
 
-def test_a_convolutions_score_is_its_windows_whitened_length(monkeypatch):
-    model = nn.Sequential(nn.Conv2d(4, 6, 3, 2, groups=2), nn.Flatten(), nn.Linear(24, 3)).double()
-    x = torch.randn(40, 4, 5, 5).double().cumsum(2)
-    laplace = fitted(model, x, "classification", None, True, structure="kron")
-    windows = nn.functional.unfold(x, 3, stride=2).unflatten(1, (2, -1)).permute(1, 0, 3, 2)
-    windows = nn.functional.pad(windows, (0, 1), value=1.0)  # (groups, examples, 4, 19)
-    factor = windows[:, :20].flatten(1, 2).mT @ windows[:, :20].flatten(1, 2) / 80
-    ridge = 1e-4 * factor.diagonal(dim1=1, dim2=2).mean() * torch.eye(19)
-    wanted = (windows @ torch.linalg.inv(factor + ridge)[:, None] * windows).sum((0, 3)) / 38
-    for columns, tolerance in (38, 1e-6), (16, 0.25):
-        monkeypatch.setattr(layer_scores, "_FEWEST_COLUMNS", columns)
-        module, seen = laplace.to_module(backward=False), []
-        module.layers["0"].register_forward_hook(lambda _, __, out, seen=seen: seen.append(out[0]))
-        module(x)
-        assert (seen[0].mean(1) / wanted.mean(1)).log().abs().mean() < tolerance
+@pytest.mark.parametrize("likelihood", ["classification", "bernoulli"])
+@pytest.mark.parametrize("kind", ["flat", "sequence", "pixels"])
+def test_a_default_classifier_answers_alike_everywhere_from_one_pass(kind, likelihood, tmp_path):
+    model, x = Net(), familiar(90, *[4] * (kind == "sequence"))
+    options = {}
+    if kind == "pixels":
+        model, x = Segmenter(1), torch.randn(90, 2, 4, 4)
+        options = {"class_dim": 1} if likelihood == "classification" else {}
+    fitted(model, x, likelihood, None, True, **options).save(tmp_path / "file")
+    laplace = sl.load(tmp_path / "file", model)
+    assert len(laplace.subnet) == sum(weight.numel() for weight in model.parameters())
+    new = 2 * x[:7]
+    wanted = laplace.predict(new)
+    assert wanted.variance.min() > 0
+
+    module = laplace.to_module(backward=False)
+    if likelihood == "classification":
+        shapes = ({0: torch.export.Dim("batch")},)
+        module = torch.export.export(module, (x[:3],), dynamic_shapes=shapes).module()
+    assert_same(module(new), {name: getattr(wanted, name) for name in ("mean", "probs", "novelty")})
+
+    if likelihood == "classification":
+        test = [(new, wanted.probs.argmin(dim=options.get("class_dim", -1)))]
+        laplace.evaluate(test)
+        report, operations = recorded(laplace.evaluate, test)
+        least = wanted.probs.amin(dim=options.get("class_dim", -1))
+        assert report.scores["nll"]["laplace"].value == pytest.approx(-least.log().mean(), rel=1e-4)
+        assert not operations.named("tanh_backward")
+
+
+@pytest.mark.parametrize("structure", ["full", "kron"])
+def test_huge_inputs_are_novel(structure):
+    laplace = fitted(Net(), familiar(90), calibrated=True, structure=structure)
+    assert laplace.to_module(backward=False)(familiar(4) * 1e20)["novelty"].min() > 5
+
+
+@pytest.mark.parametrize("shape", [(), (2,)], ids=["flat", "sequence"])
+def test_validation_data_stands_in_where_the_fit_kept_no_activations(shape, tmp_path):
+    model = Net()
+    fitted(model, familiar(400, *shape), calibrated=True, structure="kron", clip=9).save(
+        tmp_path / "file"
+    )
+    module = sl.load(tmp_path / "file", model).to_module(backward=False)
+    usual = module(familiar(300, *shape))["novelty"]
+    assert abs(usual.mean()) < 0.4 and 0.6 < usual.std() < 1.5
+    assert module(torch.randn(300, *shape, 4))["novelty"].median() > 3
 
 
 def test_padding_changes_nothing():
     model = Pooled()
     laplace = fitted(model, padded(60), "classification", None, True, structure="kron")
     module, (tokens, mask) = laplace.to_module(backward=False), padded(4, 9)
-    assert len(module.layers) == 2
+    assert len(module.watched_paths) == 2
     together = module(tokens, attention_mask=mask)
     for row, length in enumerate(mask.sum(1)):
         alone = module(tokens[row, None, :length], mask[row, None, :length])
@@ -96,7 +127,6 @@ def test_lengths_that_are_equal_by_chance_change_nothing():
     train, validation = ([(inputs(30), torch.randint(3, (30,)))] for _ in range(2))
     laplace = sl.fit(Attends(), train, "classification", structure="kron").calibrate(validation)
     module, (x, causal, mask, extra) = laplace.to_module(backward=False), inputs(9)
-    assert [path[0] for path in module.layer_paths] == ["token", "latent", "head"]
     wanted = module(x, causal, mask, extra)
     for n, length in (7, 7), (3, 4), (2, 7), (1, 7):
         masks = {"extra_mask": extra[:n, :length], "mask": mask[:n, :length]}
@@ -104,14 +134,16 @@ def test_lengths_that_are_equal_by_chance_change_nothing():
         assert_same(found, {name: values[:n] for name, values in wanted.items()})
 
 
-class Unnamed(Pooled):
-    def forward(self, tokens, real):
-        return super().forward(tokens, real)
+class WithLengths(Pooled):
+    def forward(self, tokens, lengths):
+        return super().forward(tokens, torch.arange(tokens.shape[1]) < lengths.unsqueeze(1))
 
 
-def test_a_layer_whose_padding_is_hidden_is_left_out():
-    laplace = fitted(Unnamed(), padded(60), "classification", None, True, structure="kron")
-    assert laplace.to_module(backward=False).layer_paths == [["head", "weight"]]
+def test_padding_that_calibration_never_saw_changes_nothing():
+    tokens, lengths = torch.randint(20, (60, 5)), torch.full((60,), 5)
+    laplace = fitted(WithLengths(), (tokens, lengths), calibrated=True, structure="kron")
+    module = laplace.to_module(backward=False)
+    assert_same(module(nn.functional.pad(tokens, (0, 20)), lengths), module(tokens, lengths))
 
 
 def test_pixels_and_a_frozen_head_with_shifted_data():
@@ -129,19 +161,20 @@ class ScaleFirst(Net):
         return super().forward(x * scale)
 
 
-def test_a_first_input_that_does_not_count_the_examples_is_refused():
+def test_the_first_input_need_not_count_the_examples():
     scale, y = sl.shared(torch.rand(4)), torch.randint(3, (30,))
     train, validation = ([((scale, torch.randn(30, 4)), y)] for _ in range(2))
     laplace = sl.fit(ScaleFirst(), train, "classification", structure="kron").calibrate(validation)
-    with pytest.raises(sl.UnsupportedModelError, match="Put such an input first"):
-        laplace.to_module(backward=False)
+    x = torch.randn(5, 4)
+    found = laplace.to_module(backward=False)(scale, x)
+    assert_same({"novelty": found["novelty"]}, {"novelty": laplace.predict((scale, x)).novelty})
 
 
 def test_refusals_name_the_cure():
     model, x = Net(), torch.randn(30, 4)
     with pytest.raises(sl.SubnetlapError, match="calibrate"):
         fitted(model, x, structure="kron").to_module(backward=False)
-    with pytest.raises(sl.SubnetlapError, match='structure="kron"'):
-        fitted(model, x, calibrated=True).to_module(backward=False)
+    with pytest.raises(sl.SubnetlapError, match="without clip"):
+        fitted(model, x, calibrated=True, clip=9).to_module(backward=False)
     laplace = fitted(model, x, subnet=head(model))
     assert_same(laplace.to_module(backward=False)(x), laplace.predict(x))

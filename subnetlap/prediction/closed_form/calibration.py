@@ -1,35 +1,49 @@
 """What `Laplace.calibrate` found for predictions with no backward pass."""
 
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+from ...activations.statistics import ActivationStatistics
 from ...likelihoods.links.adjustment import Adjustment
 from ...novelty.combined import Novelty
 from ...posterior.state import FitState
-from ...subnet import parts_of
+from ...subnet import parts_of, tensor_count
 from ...support.saved import Saved
 
 _KEY = "forward_only"
-_STEM = f"novelty.{_KEY}."
+_NOVELTY = f"novelty.{_KEY}."
+
+
+class ScoredFactors(NamedTuple):
+    """What a version-2 file reads in place of distances. Layers go by their weights' positions."""
+
+    layers: tuple[int, ...]  # whose inputs are scored against their Kronecker factors
+    last: int | None  # whose variance the link reads, if one gives the outputs
+    ridge: float  # of that layer's prior
 
 
 @dataclass(frozen=True, eq=False)
 class ForwardOnly:
-    """The calibration for `backward=False`. A layer goes by its weight's position in the model."""
+    """A second link and novelty, for `backward=False`, which read no variance."""
 
-    layers: tuple[int, ...]  # whose inputs are scored
-    last: int | None  # whose variance stands in for the posterior's, if one gives the outputs
-    ridge: float  # of that layer's prior
     noise: float
     adjustment: Adjustment
     novelty: Novelty
+    stand_in: ActivationStatistics | None = None  # of validation data, if the fit kept none
+    factors: ScoredFactors | None = None
 
     def saved(self) -> Saved:
         """Its part of a file."""
         novelty = self.novelty.saved()
-        keys = {"layers": self.layers, "last": self.last, "ridge": self.ridge, "noise": self.noise}
-        tensors = {_STEM + name: tensor for name, tensor in novelty.tensors.items()}
-        return Saved({_KEY: {**keys, **asdict(self.adjustment), **novelty.header}}, tensors)
+        header = {"noise": self.noise, **asdict(self.adjustment), **novelty.header}
+        tensors = {_NOVELTY + name: tensor for name, tensor in novelty.tensors.items()}
+        if self.factors is not None:
+            header |= self.factors._asdict()
+        if self.stand_in is not None:
+            stand_in = self.stand_in.saved()
+            header |= stand_in.header
+            tensors |= {f"{_KEY}.{name}": tensor for name, tensor in stand_in.tensors.items()}
+        return Saved({_KEY: header}, tensors)
 
     @classmethod
     def restore(cls, saved: Saved, state: FitState) -> Self | None:
@@ -37,10 +51,21 @@ class ForwardOnly:
         header = saved.header.get(_KEY)
         if header is None:
             return None
-        layers = tuple(header["layers"])
-        known = {None, *(part.position for part in parts_of(state.subnet) if len(part.shape) > 1)}
-        if not layers or not known.issuperset([*layers, header["last"]]):
-            raise KeyError(_KEY)
         by = Adjustment(float(header["scale"]), float(header["onset"]), float(header["strength"]))
-        novelty = Novelty.restore(Saved(header, saved.under(_STEM).tensors), state.curvature.device)
-        return cls(layers, header["last"], header["ridge"], header["noise"], by, novelty)
+        device = state.curvature.device
+        novelty = Novelty.restore(Saved(header, saved.under(_NOVELTY).tensors), device)
+        if "layers" in header:
+            factors = ScoredFactors(tuple(header["layers"]), header["last"], header["ridge"])
+            _require_known(factors, state)
+            return cls(header["noise"], by, novelty, factors=factors)
+        own = Saved(header, saved.under(f"{_KEY}.").tensors)
+        stand_in = ActivationStatistics.restore(own, tensor_count(state.subnet))
+        if stand_in is None and state.activations is None:
+            raise KeyError(_KEY)
+        return cls(header["noise"], by, novelty, stand_in)
+
+
+def _require_known(factors: ScoredFactors, state: FitState) -> None:
+    known = {None, *(part.position for part in parts_of(state.subnet) if len(part.shape) > 1)}
+    if not factors.layers or not known.issuperset([*factors.layers, factors.last]):
+        raise KeyError(_KEY)

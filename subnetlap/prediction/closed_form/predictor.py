@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -23,7 +23,6 @@ from ...posterior.state import FitState
 from ...structures.base import Covariance
 from ...structures.last_layer.base import ClosedForm, FormSpec, Priors
 from ...structures.last_layer.forms import closed_form_of, priors_of
-from ...structures.last_layer.kron import layers_with_inputs
 from ...subnet import parts_of
 from ...support import budget
 from ...support.devices import is_out_of_memory, to_float64
@@ -47,6 +46,13 @@ _FORMS: WeakKeyDictionary[Covariance, dict[Hashable, ClosedForm]] = WeakKeyDicti
 _READERS: WeakKeyDictionary[FitState, dict[FormSpec, LastLayerReader]] = WeakKeyDictionary()
 
 Result = TypeVar("Result", Predicted, Measurement)
+
+
+class _Shown(NamedTuple):
+    """What a forward pass showed of a chunk."""
+
+    last: LastLayerPass
+    distances: Tensor | None  # of its activations
 
 
 @dataclass(eq=False)
@@ -84,12 +90,10 @@ class ClosedFormPredictor(ExactPredictor):
             read = partial(self._predicted, basis, wanted)
             as_decided = replace(wanted, covariance=basis.keeps_covariance)
             fall_back = partial(super().predict, wanted=as_decided)
-            yield from self._results(group, reader, matrix_bytes, read, fall_back)
+            watches = self.calibration is not None
+            yield from self._results(group, reader, matrix_bytes, watches, read, fall_back)
 
     def measure(self, groups: Iterable[Batch], ridges: Tensor) -> Iterator[Measurement]:
-        # A weight apart from its bias is calibrated for `backward=False` too, which needs rows.
-        for layer in layers_with_inputs(self.state.covariance):
-            self._has_failed |= len(layer.positions) < len(self.session.parts)
         spec = self._spec(tuple((ridge, 1.0) for ridge in ridges.tolist()))
         fall_back = partial(super().measure, ridges=ridges)
         readers: dict[FormSpec, LastLayerReader] = {}
@@ -97,14 +101,15 @@ class ClosedFormPredictor(ExactPredictor):
             group = linearise(self.session, self.state.spec, batch)
             reader = self._reader(group, spec, readers, forms={})
             spread_bytes = 32 * len(ridges) * math.prod(group.layout.shape)
-            yield from self._results(group, reader, spread_bytes, self._measured, fall_back)
+            yield from self._results(group, reader, spread_bytes, True, self._measured, fall_back)
 
     def _results(
         self,
         group: Linearisation,
         reader: LastLayerReader | None,
         example_bytes: int,
-        read: Callable[[Linearisation, LastLayerReader, LastLayerPass], Result],
+        watches: bool,
+        read: Callable[[Linearisation, LastLayerReader, _Shown], Result],
         fall_back: Callable[[list[Batch]], Iterator[Result]],
     ) -> Iterator[Result]:
         """Go through a group, whose results take `example_bytes` each beyond the reader's own."""
@@ -113,11 +118,13 @@ class ClosedFormPredictor(ExactPredictor):
             return
         rows = math.ceil(math.prod(group.layout.shape) / reader.units)
         example_bytes += rows * (reader.row_bytes + _BYTES_FOR_EACH_OUTPUT * reader.units)
+        if watches and self.passes is not None:
+            example_bytes += self.passes.example_bytes(group.layout)
         step = self.session.chunk_examples(group.batch, RowRequest(1, example_bytes=example_bytes))
         for start in range(0, len(group.batch), step):
             chunk = group[start : start + step]
             try:
-                result = read(chunk, reader, self._guarded_pass(chunk))
+                result = read(chunk, reader, self._guarded_pass(chunk, watches))
             except (NotLastLayer, RuntimeError) as error:
                 if isinstance(error, RuntimeError) and not is_out_of_memory(error):
                     raise
@@ -134,37 +141,46 @@ class ClosedFormPredictor(ExactPredictor):
         wanted: Wanted,
         chunk: Linearisation,
         reader: LastLayerReader,
-        shown: LastLayerPass,
+        shown: _Shown,
     ) -> Predicted:
         summary = Summary(chunk.likelihood, chunk.likelihood.link, basis.quadrature, None, reader)
         if self.calibration is not None:
-            summary = summary._replace(novelty=self.calibration.novelty)
+            summary = summary._replace(
+                novelty=self.calibration.novelty, reads_variance=self.calibration.reads_variance
+            )
             if self.uses_calibrated_link(wanted):
                 summary = summary._replace(by=self.calibration.adjustment)
         blocks = basis.blocks if basis.keeps_covariance else None
-        fields = summary.fields(shown.trace.tensor, chunk.layout, shown, blocks=blocks)
+        last, distances = shown
+        fields = summary.fields(
+            last.trace.tensor, chunk.layout, last, distances=distances, blocks=blocks
+        )
         _require_no_nan(fields.get("covariance", fields["variance"]))
         return Predicted(chunk, fields)
 
     def _measured(
-        self, chunk: Linearisation, reader: LastLayerReader, shown: LastLayerPass
+        self, chunk: Linearisation, reader: LastLayerReader, shown: _Shown
     ) -> Measurement:
         link = chunk.likelihood.link
-        moments = reader(shown, chunk.layout, link)
+        moments = reader(shown.last, chunk.layout, link)
         _require_no_nan(moments.traces)
-        outputs = chunk.layout.fold(shown.trace.tensor)
+        outputs = chunk.layout.fold(shown.last.trace.tensor)
         return Measurement(
             group=chunk,
             outputs=outputs,
             spreads=moments.spreads(link).movedim(0, 2),
             layer_scores=moments.layer_scores(chunk.layout),
             novelty_outputs=to_float64(outputs),
+            distances=shown.distances,
+            took_one_pass=True,
         )
 
-    def _guarded_pass(self, chunk: Linearisation) -> LastLayerPass:
+    def _guarded_pass(self, chunk: Linearisation, watches: bool = False) -> _Shown:
         session = self.session
         batch = chunk.batch.map(Tensor.detach).to(session.device)
-        reading = Reading([session.sandbox.constants[part.position] for part in session.parts])
+        watcher = self.passes.watcher(batch) if watches and self.passes else None
+        weights = [session.sandbox.constants[part.position] for part in session.parts]
+        reading = Reading(weights, watcher)
         outputs = session.sandbox.run(batch, reading.handle)
         shown = reading.tail.finish(outputs)
         if reading.tail.skips_autograd:
@@ -175,7 +191,10 @@ class ClosedFormPredictor(ExactPredictor):
             raise NotLastLayer("the model branches on its values")
         if batch.targets is not None:
             require_finite(outputs, batch)
-        return shown._replace(trace=shown.trace._replace(tensor=outputs.detach()))
+        shown = shown._replace(trace=shown.trace._replace(tensor=outputs.detach()))
+        if watcher is None or self.reference is None:
+            return _Shown(shown, None)
+        return _Shown(shown, self.reference(watcher.finish(outputs, chunk.layout)).detach())
 
     def _reader(
         self,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...likelihoods.base import FoldedLikelihood
@@ -22,7 +23,7 @@ from .tail import LastLayerPass
 class Summary(NamedTuple):
     """Puts together the variance, then novelty, then the link.
 
-    With a `novelty`, the reader's priors are the posterior's and the two that novelty compares.
+    With a `novelty`, the reader's priors are the posterior's and any two that novelty compares.
     Without, they are the posterior's and the prior alone, and novelty is the last layer's own score
     or else the share of the prior's variance that is left.
     """
@@ -31,7 +32,8 @@ class Summary(NamedTuple):
     link: Link
     by: Adjustment | Quadrature  # for the calibrated link, or for the plain one
     novelty: Novelty | None
-    reader: LastLayerReader | None  # None if the last layer is not in the posterior
+    reader: LastLayerReader | None = None  # None if the last layer is not in the posterior
+    reads_variance: bool = True  # whether the calibrated link does
 
     def fields(
         self,
@@ -39,13 +41,14 @@ class Summary(NamedTuple):
         layout: OutputLayout,
         shown: LastLayerPass | None,
         *,
+        distances: Tensor | None = None,
         layer_scores: Tensor | None = None,
         blocks: OutputLayout | None = None,
     ) -> Fields:
         """A prediction's fields, in float64 but for `mean` and those that a quadrature gives.
 
-        `layer_scores` stand in for the last layer's own. With `blocks`, there is also a covariance
-        between the outputs at each of its positions.
+        Novelty reads the activations' `distances`, or else `layer_scores`, or else the last layer's
+        own. With `blocks`, there is also a covariance between the outputs at each of its positions.
         """
         f = layout.fold(to_float64(outputs))
         fields = {"mean": outputs}
@@ -61,7 +64,9 @@ class Summary(NamedTuple):
             layer_scores = moments.layer_scores(layout)
         if self.novelty is not None:
             spreads = moments.traces[1:]
-            features = NoveltyFeatures.of(self.likelihood, layout, f, spreads, layer_scores)
+            features = NoveltyFeatures.of(
+                self.likelihood, layout, f, spreads, layer_scores, distances
+            )
             novelty = self.novelty(features)
         elif layer_scores is not None and self._has_one_row(shown, layout):
             novelty = layer_scores[:, 0, 0]
@@ -79,6 +84,8 @@ class Summary(NamedTuple):
     def _linked(self, f: Tensor, moments: Moments, novelty: Tensor, layout: OutputLayout) -> Fields:
         if isinstance(self.by, Adjustment):
             spread = moments.spreads(self.link, slice(1))[0]
+            if not self.reads_variance:
+                spread = torch.zeros_like(spread)
             by_position = novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)
             return self.link.calibrated(f, spread, by_position, self.by, layout)
         if moments.covariance is not None:
@@ -92,7 +99,7 @@ def priors_for(state: FitState, calibration: Calibration | None) -> Priors | Non
     """`FormSpec.priors` for the reader of a `Summary`."""
     if calibration is None:
         return None
-    for_novelty = [(ridge, 1.0) for ridge in calibration.ridges]
+    for_novelty = [(ridge, 1.0) for ridge in calibration.novelty_ridges]
     return ((state.covariance.ridge, state.covariance.scale), *for_novelty)
 
 

@@ -1,0 +1,76 @@
+"""How far activations are from the training data's. Saved calibrations depend on these formulas."""
+
+import torch
+from torch import Tensor
+
+from ..support.buffers import Constants
+from ..support.devices import to_float64
+from ..support.pieces import in_pieces
+from .watched import Projections, WatchedLayers
+from .watcher import LARGEST, Activations
+
+_SHRINKAGE = 0.01  # of a layer's covariance, towards a multiple of the identity
+_NEIGHBOUR = 5
+_NEAREST = 1e-4  # square distance, so that a repeated input does not seem extreme
+
+
+class Reference(Constants):
+    """The training data's activations, as tensor code that measures distances from them.
+
+    `moments` and `embeddings` are those of `ActivationStatistics`.
+    """
+
+    means: Tensor  # (layers, 1, summary width)
+    whiteners: Tensor  # (layers, summary width, summary width)
+    directions: Tensor  # (k, embedding width), of length 1
+
+    def __init__(self, watched: WatchedLayers, moments: Tensor, embeddings: Tensor) -> None:
+        super().__init__()
+        self.projections = Projections(watched, moments.device)
+        means, whiteners = _means_and_whiteners(watched, moments)
+        self.keep(means=means.unsqueeze(1), whiteners=whiteners, directions=_directions(embeddings))
+
+    def forward(self, activations: Activations) -> Tensor:
+        """The log distances (examples, 1 or tokens, layers + 1), in float64.
+
+        Each layer's is the Mahalanobis distance of its summary. The last is that to the fifth
+        nearest training embedding, by direction (Sun et al., 2022).
+        """
+        rows = activations.flat()
+        row_elements = 16 * (self.directions.shape[0] + 2 * self.means.numel())
+        distances = in_pieces(self._of_rows, row_elements, rows.summaries, rows.embeddings)
+        return distances.unflatten(0, activations.embeddings.shape[:2])
+
+    def _of_rows(self, summaries: Tensor, embeddings: Tensor) -> Tensor:
+        # To miss a layer that all training data went through is as unusual as can be.
+        summaries = summaries.masked_fill(summaries.isnan(), LARGEST)
+        centred = to_float64(summaries).to(self.means.device).transpose(0, 1) - self.means
+        by_layer = (centred @ self.whiteners).square().sum(dim=2).log1p().T
+
+        cosines = _directions(embeddings).to(self.means.device) @ self.directions.T
+        rank = min(_NEIGHBOUR, self.directions.shape[0])
+        squares = 2 - 2 * cosines.topk(rank, dim=1).values[:, -1:]
+        to_neighbour = (squares.clamp(min=0) + _NEAREST).log() / 2
+        return torch.cat([by_layer, to_neighbour], dim=1)
+
+
+def _means_and_whiteners(watched: WatchedLayers, moments: Tensor) -> tuple[Tensor, Tensor]:
+    """Both are zero for a layer that some training input did not reach."""
+    is_reached = moments.isfinite().flatten(1).all(dim=1).view(-1, 1, 1)
+    moments = (moments / moments[:, -1:, -1:]).where(is_reached, 0)
+    means = moments[:, -1, :-1]
+    covariances = moments[:, :-1, :-1] - means.unsqueeze(2) * means.unsqueeze(1)
+
+    # Layers narrower than the summaries end in zeros, which tell nothing of their scale.
+    widths = means.new_tensor([layer.width for layer in watched.layers])
+    totals = covariances.diagonal(dim1=1, dim2=2).sum(dim=1)
+    floors = _SHRINKAGE * totals / widths.clamp(max=watched.summary_width)
+    floors = floors + 1e-9 * means.square().sum(dim=1) + 1e-30  # above the sums' rounding
+    values, vectors = torch.linalg.eigh(covariances)
+    deviations = (values.clamp(min=0) + floors.unsqueeze(1)).sqrt()
+    return means, vectors / deviations.unsqueeze(1) * is_reached
+
+
+def _directions(embeddings: Tensor) -> Tensor:
+    embeddings = to_float64(embeddings.masked_fill(embeddings.isnan(), 0))
+    return embeddings / (embeddings.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()

@@ -1,0 +1,59 @@
+"""The scores that read an input's distances from the training data's activations."""
+
+import torch
+from torch import Tensor
+
+from .base import Score
+from .features import NoveltyFeatures
+from .profile import ProfileDistance, Profiles
+
+
+class Neighbours(Score):
+    """How far the last layer's input is from any in training. It sees new classes."""
+
+    name = "neighbours"
+    reads_variances = False
+
+    @classmethod
+    def applies(cls, features: NoveltyFeatures) -> bool:
+        return features.distances is not None
+
+    @classmethod
+    def weight(cls, features: NoveltyFeatures) -> float:
+        return 2.0 if features.has_classes else 0.5
+
+    def forward(self, features: NoveltyFeatures) -> Tensor:
+        assert features.distances is not None
+        return features.for_each_row(features.distances[:, -1])
+
+
+class ActivationProfile(ProfileDistance):
+    """How unusual the layers' distances are together, beside the outputs. It sees corruptions.
+
+    Blur and low contrast lower some of those distances, so both directions count.
+    """
+
+    name = "activation_profile"
+    reads_variances = False
+
+    @classmethod
+    def applies(cls, features: NoveltyFeatures) -> bool:
+        return features.distances is not None
+
+    @classmethod
+    def weight(cls, features: NoveltyFeatures) -> float:
+        return 1.0 if features.has_classes else 0.5
+
+    def profiles(self, features: NoveltyFeatures) -> Profiles:
+        assert features.distances is not None
+        distances = features.distances[:, :-1]
+        if features.owners is None:
+            return Profiles(torch.cat([distances, features.outputs], dim=1), features.classes)
+        # Positions that share their distances have no one class, or one spread of the logits.
+        blank = distances.new_zeros(distances.shape[0], features.outputs.shape[1])
+        classes = features.classes.new_zeros(distances.shape[0])
+        return Profiles(torch.cat([distances, blank], dim=1), classes, features.owners)
+
+    @classmethod
+    def file_prefix(cls) -> str:
+        return f"novelty.{cls.name}."
