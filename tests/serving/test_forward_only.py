@@ -70,8 +70,8 @@ def test_a_default_classifier_answers_alike_everywhere_from_one_pass(kind, likel
         test = [(new, wanted.probs.argmin(dim=options.get("class_dim", -1)))]
         laplace.evaluate(test)
         report, operations = recorded(laplace.evaluate, test)
-        least = wanted.probs.amin(dim=options.get("class_dim", -1))
-        assert report.scores["nll"]["laplace"].value == pytest.approx(-least.log().mean(), rel=1e-4)
+        nll = float(-wanted.probs.amin(dim=options.get("class_dim", -1)).log().mean())
+        assert report.scores["nll"]["laplace"].value == pytest.approx(nll, rel=1e-4)
         assert not operations.named("tanh_backward")
 
 
