@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from inspect import currentframe
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,12 @@ def warn(message: str) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, SubnetlapWarning, stacklevel=level)
+
+
+def in_brief(names: Sequence[str]) -> str:
+    """List the first few names for a message, and count the rest."""
+    listed = ", ".join(names[:3])
+    return f"{listed} and {len(names) - 3} more" if len(names) > 3 else listed
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -43,7 +43,7 @@ class Laplace:
     Laplace(classification, 10 weights, 50 examples, full ggn, prior_precision=1)
     """
 
-    _fitted: Fitted
+    _as_made: Fitted
 
     @property
     def subnet(self) -> Subnet:
@@ -345,6 +345,10 @@ class Laplace:
 
     def _after_reading(self, make: Callable[[Fitted], Fitted]) -> "Laplace":
         return Laplace(self._fitted.keeping_columns(make))
+
+    @property
+    def _fitted(self) -> Fitted:
+        return self._as_made.current()
 
     @property
     def _state(self) -> FitState:

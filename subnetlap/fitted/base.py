@@ -1,10 +1,10 @@
 """What every fitted posterior can do, whatever its outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -15,16 +15,22 @@ from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.replay import ReplayedStream
 from ..data.streams import Stream
-from ..errors import StalePosteriorError, SubnetlapError, warn
+from ..errors import CheckpointError, SubnetlapError, warn
 from ..fitting.updating import update
 from ..jacobians.differentiator import Differentiator, Session
+from ..likelihoods.registry import name_of
+from ..model.adapters import warn_of_other_adapters
+from ..model.changes import changes_unread, require_unchanged
 from ..model.columns import Orders
+from ..model.fingerprint import architecture_of_model
+from ..model.roles import InputRoles
 from ..posterior.state import FitState
 from ..prediction.offsets import Offsets
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
 from ..prediction.sampled import Sampling
 from ..prediction.views import AnyCalibration
+from ..storage import checkpoint
 from ..storage.relocation import relocated
 from ..subnet import parts_of
 from ..support.devices import at_least_float32, float64_device
@@ -160,27 +166,56 @@ class Fitted(ABC):
 
     # The model and the data
 
+    def current(self) -> Self:
+        """This posterior, renumbered if the model has gained or lost parameters that are idle.
+
+        After any other change it is the same one, which its next session refuses.
+        """
+        model = self.differentiator.model
+        with locked():
+            names = tuple(name for name, _ in model.named_parameters())
+            if names not in self._by_names:
+                with suppress(CheckpointError), torch.inference_mode(False):
+                    is_same = architecture_of_model(model) == self.state.fingerprint.architecture
+                    self._by_names[names] = None if is_same else self._renumbered()
+        return self._by_names.get(names) or self
+
+    @cached_property
+    def _by_names(self) -> dict[tuple[str, ...], Self | None]:
+        """By the names of the model's parameters: this posterior renumbered, or None for itself."""
+        return {}
+
+    def _renumbered(self) -> Self:
+        """By way of what a file would hold, as loading follows the parameters by their names."""
+        state = self.state
+        old = self.differentiator
+        contents = checkpoint.to_bytes(state, self.calibration)
+        likelihood = None if name_of(state.likelihood) else state.likelihood
+        state, calibration = checkpoint.from_bytes(contents, old.model, likelihood, state.output)
+        call = replace(old.call, roles=InputRoles(state.inputs))
+        differentiator = state.differentiator(call, old.findings.engine, old.memory_limit)
+        return replace(self, state=state, differentiator=differentiator, calibration=calibration)
+
     @contextmanager
     def session(self, differentiable: bool = False) -> Iterator[Session]:
         """Put the model in its sandbox, once it is seen to compute what it did in the fit."""
         if self.checks_model:
             with torch.inference_mode(False):
                 self.require_fresh()
-        with self.differentiator.open(differentiable, self.state.shift) as session:
+        with (
+            self.differentiator.open(differentiable, self.state.shift) as session,
+            changes_unread(self.state.fingerprint, session.sandbox),
+        ):
             if self.checks_model and self.state.output_probe is not None:
                 self.state.output_probe.check(session.sandbox)
             yield session
 
     def require_fresh(self) -> None:
         """Refuse a model whose weights, buffers or device are no longer those of the fit."""
+        call = self.differentiator.call
         with locked():
-            inventory = self.differentiator.findings.inventory.of(self.differentiator.model)
-            changed = self.state.fingerprint.changed_since(inventory)
-        if changed:
-            raise StalePosteriorError(
-                "The posterior is stale: the model's weights or buffers have changed since the "
-                f"fit ({changed}). Restore them, or fit again."
-            )
+            inventory = self.differentiator.findings.inventory.of(call.model)
+            require_unchanged(self.state.fingerprint, inventory, call, self.state.output_probe)
         device = inventory.parameters[0].device
         if float64_device(device) != self.state.curvature.device:
             raise SubnetlapError(
@@ -200,13 +235,20 @@ class Fitted(ABC):
         """The data's groups with their targets, under a progress bar with this caption."""
         if isinstance(data, ReplayedStream):
             return data.groups(caption)
-        return self.stream(data).labelled(caption, split=split)
+        return self._minding_adapters(self.stream(data).labelled(caption, split=split))
 
     def inputs(self, x: Source, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
         """The data's groups without targets, under a progress bar with this caption."""
         if isinstance(x, ReplayedStream):
             return x.groups(caption)
-        return self.stream(x).inputs(caption, keep_graph=keep_graph)
+        return self._minding_adapters(self.stream(x).inputs(caption, keep_graph=keep_graph))
+
+    def _minding_adapters(self, groups: Iterable[Batch]) -> Iterator[Batch]:
+        """The groups, with a warning for any that asks for another adapter than the posterior's."""
+        for group in groups:
+            selected = (part.name for part in parts_of(self.state.subnet))
+            warn_of_other_adapters(self.differentiator.model, group.arguments()[1], selected)
+            yield group
 
 
 def number_or_tensor(values: Tensor) -> float | Tensor:

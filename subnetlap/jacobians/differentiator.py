@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..data.batches import Batch
-from ..errors import SubnetlapError, warn
+from ..errors import SubnetlapError, in_brief, warn
 from ..model.calling import ModelCall
 from ..model.output_reader import OutputLike, OutputReader
 from ..model.sandbox import sandboxed
@@ -103,4 +103,17 @@ class Differentiator:
             warn(
                 f"The outputs never depended on {', '.join(unused)}: the module is not called, or "
                 "its result is unused or detached. Those Jacobian columns are zero; leave them out."
+            )
+
+    def warn_of_detached_weights(self) -> None:
+        """Warn of selected tensors whose columns hold only a part of the outputs' derivative."""
+        profiles = self.findings.profiles.values()
+        partial_columns = self.findings.reached & {at for each in profiles for at in each.detached}
+        names = [part.name for part in parts_of(self.subnet) if part.position in partial_columns]
+        if names:
+            warn(
+                f"The model detaches a function of {in_brief(names)}, as DoRA does its norm. The "
+                "Jacobian is autograd's, which leaves that path out, so it is not the outputs' "
+                "true derivative, and the variances follow it. Remove the detach in eval mode, or "
+                "select other weights, such as DoRA's magnitudes or the last layer."
             )

@@ -61,6 +61,7 @@ def jacobian(
     with differentiator.open() as session:
         result = jacobian_in(session, batch)
     differentiator.warn_of_unused_tensors()
+    differentiator.warn_of_detached_weights()
     return result
 
 
@@ -145,6 +146,7 @@ def gramian(
             result.tril_()
             result += result.tril(-1).T
     differentiator.warn_of_unused_tensors()
+    differentiator.warn_of_detached_weights()
     return result.reshape(*shapes[0], *shapes[1])
 
 

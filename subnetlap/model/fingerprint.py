@@ -7,14 +7,15 @@ values shows that it still does.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import SubnetlapError
+from ..errors import SubnetlapError, in_brief
 from ..support.checksums import sums_of_blocks
 from ..support.devices import require_values
 from ..support.fast_hash import fast_hash
@@ -24,55 +25,55 @@ from .inventory import Inventory
 _WRAPPERS = (COMPILED_CHILD, "module")
 
 
+class Match(NamedTuple):
+    """A live model that has passed for the one that was fitted."""
+
+    model: int  # its id
+    digest: Hashable  # from `quick_digest`
+    unread: tuple[str, ...]  # tensors that differ, which is no change so long as nothing reads them
+
+
 @dataclass(frozen=True)
 class Fingerprint:
-    """Digests of a model's parameters and buffers, which are the same on every device."""
+    """Digests of a model's parameters and buffers, which are the same on every device.
+
+    Tensors go by the names of `named_tensors`. Older files lack all but the first two fields.
+    """
 
     architecture: str  # names and shapes of the parameters
     values: str  # dtypes and contents of the parameters and buffers
-    # A digest by name, with the size too for a non-persistent buffer. Older files have none.
+    # A digest by name, with the size too for a non-persistent buffer.
     tensors: Mapping[str, str] = field(default_factory=dict, compare=False)
-    # The names and the fast hash of the model that last matched.
-    _matched: list[tuple[list[str], bytes]] = field(default_factory=list, compare=False)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False)  # parameters'
+    # Those that the fit does not depend on: it never read them, or they are caches that it set.
+    idle: frozenset[str] = field(default=frozenset(), compare=False)
+    # The model that last passed for this one, once there is any. A changed copy begins without.
+    matched: list[Match] = field(default_factory=list, compare=False, init=False)
 
     @classmethod
     def of(cls, model: nn.Module) -> "Fingerprint":
         """Read every value of the model."""
-        layout = [(bare_name(name), list(p.shape)) for name, p in model.named_parameters()]
         state = _dense_values(model.named_parameters(), model.named_buffers())
         checksums = sums_of_blocks(list(state.values()))
         values = hashlib.sha256(" ".join(str(tensor.dtype) for tensor in state.values()).encode())
         values.update(b"".join(checksums))
         transient = _non_persistent(model)
         tensors = {}
-        for (name, tensor), checksum in zip(state.items(), checksums, strict=True):
-            digest = hashlib.sha256(str(tensor.dtype).encode() + checksum).hexdigest()[:12]
-            key = bare_name(name)
-            while key in tensors:  # a module of the user's own may be named like a wrapper's
-                key += "'"
-            tensors[key] = f"{digest} {tensor.numel()}" if name in transient else digest
-        return cls(hashlib.sha256(repr(layout).encode()).hexdigest(), values.hexdigest(), tensors)
+        for key, name, checksum in zip(_keys(state), state, checksums, strict=True):
+            digest = hashlib.sha256(str(state[name].dtype).encode() + checksum).hexdigest()[:12]
+            tensors[key] = f"{digest} {state[name].numel()}" if name in transient else digest
+        shapes = _parameter_shapes(model)
+        return cls(architecture_of(shapes), values.hexdigest(), tensors, shapes)
 
-    def changed_since(self, inventory: Inventory) -> str | None:
-        """Say what has changed in a live model, or None. If nothing has, one fast hash tells."""
-        state = _dense_values(inventory.named_parameters, inventory.named_buffers)
-        hashed = list(state), fast_hash(list(state.values()))
-        if hashed in self._matched:
-            return None
-        changed = self.changed_in(Fingerprint.of(inventory.model))
-        if changed is None:
-            self._matched[:] = [hashed]
-        return changed
+    def is_transient(self, name: str) -> bool:
+        """Whether this names a non-persistent buffer."""
+        return " " in self.tensors.get(name, "")
 
-    def changed_in(self, now: "Fingerprint") -> str | None:
-        """Say which tensors differ in a later fingerprint; None if none do, or only caches.
+    def differing(self, now: "Fingerprint") -> list[str]:
+        """The tensors that differ in a later fingerprint, or that only one of the two has.
 
         A module's non-persistent buffers are taken for a cache if one of them has changed size.
         """
-        if self == now:
-            return None
-        if not self.tensors:
-            return "its file does not say which"
         names = []
         transient_modules = {}  # by the name of a non-persistent buffer that differs
         caching_modules = set()
@@ -86,12 +87,55 @@ class Fingerprint:
                 transient_modules[name] = name.rpartition(".")[0]
                 if len(sizes) > 1:
                     caching_modules.add(transient_modules[name])
-        names = [name for name in names if transient_modules.get(name) not in caching_modules]
-        if len(names) > 3:
-            return f"{', '.join(names[:3])} and {len(names) - 3} more"
+        return [name for name in names if transient_modules.get(name) not in caching_modules]
+
+    def changed_in(self, now: "Fingerprint") -> str | None:
+        """Say which tensors differ in a later fingerprint; None if none do, or only caches."""
+        if self == now:
+            return None
+        if not self.tensors:
+            return "its file does not say which"
+        names = self.differing(now)
         if names:
-            return ", ".join(names)
+            return in_brief(names)
         return None if self.architecture == now.architecture else "the parameters' shapes"
+
+
+def architecture_of(shapes: Mapping[str, Sequence[int]]) -> str:
+    """The digest of the parameters' shapes by name, in their order."""
+    layout = [(key.rstrip("'"), list(shape)) for key, shape in shapes.items()]
+    return hashlib.sha256(repr(layout).encode()).hexdigest()
+
+
+def architecture_of_model(model: nn.Module) -> str:
+    """The `architecture` of the model's fingerprint, for which no value is read."""
+    return architecture_of(_parameter_shapes(model))
+
+
+def quick_digest(inventory: Inventory) -> Hashable:
+    """What stays equal, within one process, while the model's tensors and their names do."""
+    state = _dense_values(inventory.named_parameters, inventory.named_buffers)
+    return tuple(state), fast_hash(list(state.values()))
+
+
+def named_tensors(inventory: Inventory) -> dict[str, Tensor]:
+    """The parameters and then the buffers, each under a bare name of its own."""
+    named = dict(chain(inventory.named_parameters, inventory.named_buffers))
+    return dict(zip(_keys(named), named.values(), strict=True))
+
+
+def _parameter_shapes(model: nn.Module) -> dict[str, list[int]]:
+    named = dict(model.named_parameters())
+    return {key: list(named[name].shape) for key, name in zip(_keys(named), named, strict=True)}
+
+
+def _keys(names: Iterable[str]) -> list[str]:
+    keys: dict[str, None] = {}
+    for key in map(bare_name, names):
+        while key in keys:  # a module of the user's own may be named like a wrapper's
+            key += "'"
+        keys[key] = None
+    return list(keys)
 
 
 def bare_name(name: str) -> str:

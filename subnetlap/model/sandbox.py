@@ -27,6 +27,7 @@ from .recurrence import call_without_cudnn, keep_recurrent_layers_off_cudnn, rou
 from .snapshot import Snapshot, Undo
 from .stand_ins import alias_of, copy_of, disguised
 from .unwrapping import DATA_PARALLEL
+from .usage import Usage
 from .writes import SET_DATA, exposes, memory_of, works_in_place, written_by
 
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -97,6 +98,7 @@ class Sandbox:
         self._written_state: list[Tensor] = []  # buffers and attributes, copied for each pass
         self._stand_ins = dict(self.buffers)  # by id, for all but weights
         self._traces: list[Undo] = []  # each undoes a change by the last pass
+        self._usages: list[Usage] = []
         self._until_closed = until_closed
         self._older_flag_off = False
 
@@ -113,6 +115,12 @@ class Sandbox:
             yield
         finally:
             self._install({position: self.constants[position] for position in replacements})
+
+    def watch(self, tensors: Mapping[str, Tensor]) -> Usage:
+        """Follow what passes do with these parameters and buffers. Ask before the first pass."""
+        aliases = dict(zip(map(id, self.originals), self.constants, strict=True))
+        self._usages.append(Usage(tensors, aliases | self.buffers, self.loan.inventory))
+        return self._usages[-1]
 
     def run(
         self,
@@ -189,6 +197,8 @@ class Sandbox:
         try:
             with generators_restored(self.devices):
                 outputs = intercepting(partial(self._route, handler), call)
+            for usage in self._usages:
+                usage.see_end_of_pass()
             return outputs.to(self.device) if len(self.devices) > 1 else outputs
         except RuntimeError as error:
             _explain_dtype(batch, self.originals, error)
@@ -203,6 +213,8 @@ class Sandbox:
             return None  # a module takes only a leaf as a parameter, as the user's weights are
         if kwargs:
             kwargs = {key: self._substitute(value) for key, value in kwargs.items()}
+        for usage in self._usages:
+            usage.see_call(func, args, kwargs)
         if func in _BACKWARD_PASSES:
             self.differentiated = True
             _refuse_detached_gradient(kwargs)

@@ -79,6 +79,11 @@ def is_quantised(module: nn.Module) -> bool:
     return "quantized" in type(module).__module__
 
 
+def is_dynamically_quantised(module: nn.Module) -> bool:
+    """Whether a module is one of the layers that `quantize_dynamic` makes."""
+    return ".quantized.dynamic." in type(module).__module__
+
+
 def script_reads_values(module: torch.jit.ScriptModule) -> bool:
     """Whether its forward turns a tensor into a Python value, as an `if` on one does."""
     code = str(getattr(module, "graph", "")) if hasattr(module, "forward") else ""
@@ -155,6 +160,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def in_custom_function() -> bool:
+    """Whether this runs inside the `forward` of an `autograd.Function`, or in inference mode."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def in_reentrant_checkpoint() -> bool:
     """Whether this runs inside the forward pass of a checkpoint with `use_reentrant=True`."""
     frame = currentframe()
@@ -227,6 +237,11 @@ def nodes_behind(outputs: Tensor) -> Iterator[tuple[str, Node]]:
 def asks_for_node(func: object) -> bool:
     """Whether a function mode was handed a read of `.grad_fn`."""
     return getattr(func, "__self__", None) is Tensor.grad_fn
+
+
+def asks_for_data(func: object) -> bool:
+    """Whether a function mode was handed a read of `.data`."""
+    return func == Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 def leaf_of(node: Any) -> Tensor:

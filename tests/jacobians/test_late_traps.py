@@ -186,3 +186,13 @@ def test_an_empty_prior_is_refused_before_selection(empty):
     data = [(torch.randn(4, 3), torch.randn(4, 3))]
     with pytest.raises(sl.SubnetlapError, match="prior_precision is empty"):
         sl.fit(nn.Linear(3, 3), data, "regression", 5, prior_precision=empty)
+
+
+def test_a_model_that_fills_gaps_is_checked_though_every_row_has_one():
+    class Filling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.nan_to_num() - x.nanmean(0).nan_to_num())
+
+    x = torch.arange(9.0).reshape(3, 3).fill_diagonal_(torch.nan)
+    with pytest.raises(sl.UnsupportedModelError, match="mixes examples"):
+        sl.fit(Filling(3, 1), [(x, torch.ones(3, 1))], "regression")

@@ -88,7 +88,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_many_calls_is_still_seen(change):
-    model, x = net(lambda self, x: self.b(self.a(x).tanh())), normal(3, 4)
+    model = net(lambda self, x: self.b(getattr(self.a, "gain", 1) * self.a(x).tanh()))
+    x = normal(3, 4)
     laplace = fit_whole(model, [x])
     laplace.predict(x), laplace.predict(x)
     CHANGES[change](model.a)

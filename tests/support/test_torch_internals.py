@@ -209,6 +209,31 @@ def test_script_argument_counts():
     assert internals.script_argument_counts(torch.jit.script(Straight())) == (2, 3)
 
 
+def test_is_dynamically_quantised():
+    assert internals.is_dynamically_quantised(torch.ao.nn.quantized.dynamic.Linear(2, 2))
+    assert not internals.is_dynamically_quantised(torch.ao.nn.quantized.Linear(2, 2))
+
+
+def test_in_custom_function():
+    seen = []
+
+    def look(func, args, kwargs):
+        seen.append(internals.in_custom_function())
+        return func(*args, **kwargs)
+
+    x = leaf()
+    with torch.no_grad():
+        intercepting(look, lambda: 2 * x)
+    intercepting(look, lambda: Doubled.apply(x))
+    assert (seen[0], seen[-1]) == (False, True)
+
+
+def test_asks_for_data():
+    seen, x = [], leaf()
+    intercepting(lambda func, *_: seen.append(internals.asks_for_data(func)), lambda: (x.data, x.T))
+    assert seen == [True, False]
+
+
 def test_in_forward_mode():
     seen = [internals.in_forward_mode()]
     with forward_ad.dual_level():

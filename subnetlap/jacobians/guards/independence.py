@@ -16,6 +16,7 @@ from ...data.batches import Batch
 from ...errors import UnsupportedModelError
 from ...model.comparison import gap, rounding_bounds
 from ...model.interceptor import Args, Kwargs, TorchFunction
+from ...model.quantisation import quantisation_across_examples
 from ...model.sandbox import Sandbox
 from ...support.devices import CPU
 from ...support.randomness import generator_states, generators_restored
@@ -28,11 +29,14 @@ _COMPARED = 4  # examples whose outputs are compared with a plain call's
 
 _MIXES_EXAMPLES = (
     "The model mixes examples: its output for one changes with the other examples, so it "
-    "has no per-example Jacobian. Look for attention across the batch or a recurrent layer "
-    "without batch_first=True, BatchNorm without running statistics, a sum or limit over "
-    "axis 0, or an input shared by all examples whose length equals the batch size, which "
-    "sl.shared(tensor) marks. If its rows are meant to depend on each other, as a graph's nodes "
-    "do, mark every input so, and the batch is taken whole."
+    "has no per-example Jacobian."
+)
+_USUAL_CAUSES = (
+    "Look for attention across the batch or a recurrent layer without batch_first=True, BatchNorm "
+    "without running statistics, a sum or limit over axis 0, or an input shared by all examples "
+    "whose length equals the batch size, which sl.shared(tensor) marks. If its rows are meant to "
+    "depend on each other, as a graph's nodes do, mark every input so, and the batch is taken "
+    "whole."
 )
 
 
@@ -79,7 +83,7 @@ class IndependenceGuard:
         alone = {0: first.outputs, 1: sandbox.run(pair[1:], with_wide_linear)}
         same = _same_alone(sandbox, pair, together, alone.items(), first, slack=1)
         if not same and not _took_another_branch(sandbox, pair, first, selected):
-            raise UnsupportedModelError(_MIXES_EXAMPLES)
+            raise _mixing_error(sandbox)
         return same
 
     def check_soon(self) -> None:
@@ -107,12 +111,12 @@ class IndependenceGuard:
         alone = ((row, sandbox.run(batch[row : row + 1], with_wide_linear)) for row in rows)
         same = _same_alone(sandbox, batch, outputs, alone, profile, slack=10)
         if not same and not profile.reads_values:
-            raise UnsupportedModelError(_MIXES_EXAMPLES)
+            raise _mixing_error(sandbox)
         return same
 
 
 def pick_pair(batch: Batch) -> tuple[Batch, bool]:
-    """Pick two examples free of NaN, or all there are, and tell whether they are distinct."""
+    """Pick two examples, if possible free of NaN, and tell whether there are two distinct ones."""
     if batch.is_whole:
         return batch[:2].map(Tensor.detach), len(batch) > 1
     flat = [t[:_SEARCH].detach().reshape(min(len(t), _SEARCH), -1) for t in batch.tensors]
@@ -120,11 +124,19 @@ def pick_pair(batch: Batch) -> tuple[Batch, bool]:
     rows = clean.nonzero().flatten().tolist()
     if len(rows) < 2 and len(batch) > _SEARCH:
         return pick_pair(batch[_SEARCH:])
+    if len(rows) < 2 and batch.targets is not None:  # data to learn from, so the model fills gaps
+        rows = list(range(len(batch)))
+        flat = [t.nan_to_num() for t in flat]
     first = rows[0] if rows else 0
     differ = torch.stack([(t != t[first]).any(dim=1) for t in flat]).any(dim=0).tolist()
     second = next((row for row in rows if differ[row]), None)
     chosen = [first, second] if second is not None else list(range(len(batch))[first : first + 2])
     return batch[chosen].map(Tensor.detach), second is not None
+
+
+def _mixing_error(sandbox: Sandbox) -> UnsupportedModelError:
+    cause = quantisation_across_examples(sandbox.model) or _USUAL_CAUSES
+    return UnsupportedModelError(f"{_MIXES_EXAMPLES} {cause}")
 
 
 def _require_users_outputs(

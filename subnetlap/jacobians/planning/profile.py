@@ -16,6 +16,7 @@ from ...model.writes import memory_of
 from ...support.devices import is_out_of_memory
 from ...support.torch_internals import in_reentrant_checkpoint, is_batch_norm, script_reads_values
 from ..engines.provenance import Call, tensors_in
+from ..guards.detached import DetachedWeights
 from ..guards.graph import REENTRANT
 
 _READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
@@ -38,6 +39,7 @@ class ForwardProfile:
     opaque_branches: bool  # TorchScript reads them, so which way it went is unknown
     operations: tuple[object, ...]  # those run, and the branches taken
     outlines: frozenset[int]  # of its calls, which show what has grown with a batch
+    detached: frozenset[int]  # positions of weights that the outputs depend on behind a `detach`
 
     def without_values(self) -> "ForwardProfile":
         """A copy that is small enough to keep: sequences of many lengths make many profiles."""
@@ -49,7 +51,7 @@ def profile_forward(sandbox: Sandbox, batch: Batch, selected: set[int]) -> Forwa
     """Profile a pass of `batch`, normally one example. `selected` has parameters' positions."""
     watcher = _Watcher(sandbox, selected)
     restarts = sandbox.restarts
-    outputs = sandbox.run(batch, watcher, watcher.mark_from_input).detach()
+    outputs = sandbox.run(batch, watcher, watcher.mark_from_input)
     if sandbox.restarts > restarts:  # the watcher saw the beginning twice
         return profile_forward(sandbox, batch, selected)
     # TorchScript runs out of the watcher's sight, so ask its code and autograd.
@@ -57,7 +59,7 @@ def profile_forward(sandbox: Sandbox, batch: Batch, selected: set[int]) -> Forwa
     opaque = any(map(script_reads_values, scripts))
     saved = _sizes_saved_for_backward(sandbox, batch) if scripts else []
     return ForwardProfile(
-        outputs=outputs,
+        outputs=outputs.detach(),
         activation_bytes=watcher.activation_bytes + sum(saved),
         largest_bytes=max(watcher.largest_bytes, outputs.nbytes, *saved),
         weight_bytes=sum(weight.numel() * weight.element_size() for weight in sandbox.constants),
@@ -67,6 +69,7 @@ def profile_forward(sandbox: Sandbox, batch: Batch, selected: set[int]) -> Forwa
         opaque_branches=opaque,
         operations=tuple(watcher.operations),
         outlines=frozenset(watcher.outlines),
+        detached=watcher.detached.behind(outputs),
     )
 
 
@@ -110,6 +113,7 @@ class _Watcher:
         self.operations: list[object] = []
         self.outlines: set[int] = set()
         self._weights = {id(weight): position for position, weight in enumerate(sandbox.constants)}
+        self.detached = DetachedWeights(self._weights)
         self._model = sandbox.model
         self._selected = {id(sandbox.constants[position]) for position in selected}
         # By id: tensors that come from the input, and whether each is decisive, that is, whether
@@ -132,6 +136,7 @@ class _Watcher:
         if unrecorded and in_reentrant_checkpoint():
             raise UnsupportedModelError(REENTRANT)
         result = func(*args, **kwargs)
+        self.detached.see(call, result, on_examples=bool(marks))
         if marks and (call.name != "__get__" or isinstance(result, Tensor)):
             self._follow_values(call, result, decisive=any(marks))
             self._count_hidden_work(call, result)
