@@ -314,8 +314,9 @@ class Laplace:
         tensor code, which can be compiled and exported; its `exportable` says so.
 
         Args:
-            backward: False asks for such code for deeper Kronecker layers too, after `calibrate`.
-                The numbers are then of a link and a novelty of its own, and not `predict`'s.
+            backward: False asks for such code for any other posterior too, after `calibrate`. The
+                link then reads no variance, so unless the fit was a classifier's default, its
+                numbers are not `predict`'s.
             example: one input, for a model that refuses the made-up one which it is checked on.
 
         >>> predictor = laplace.to_module()

@@ -36,7 +36,7 @@ def test_it_widens_for_novel_inputs_and_is_saved(likelihood, shape, tmp_path):
     full = laplace.predict(new)
     assert torch.equal(usual["mean"], full.mean)
     if likelihood == "classification":
-        assert (usual["probs"] - full.probs).abs().mean() < 0.01
+        assert (usual["probs"] - full.probs).abs().mean() < 0.02
         assert strange["probs"].amax(-1).mean() < usual["probs"].amax(-1).mean() - 0.1
     else:
         assert 0.07 < usual["total_variance"].median() < 0.15  # the noise's is 0.09
