@@ -1,35 +1,52 @@
-"""The README and the manual, run and followed as written."""
+"""The README and the manual, run and followed as written, and the code of released manuals."""
 
+import hashlib
 import importlib
 import inspect
 import re
 from pathlib import Path
 
-import matplotlib
 import pytest
-import torch
 
 import subnetlap as sl
+from tests.helpers.manuals import RELEASES, blocks_in, released_pages, run_blocks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
+# For each release, how the SHA-256 of its file in tests/data/manuals/ begins.
+RELEASED = {"f54625a": "5f3053148bcd5b78", "7e236eb": "3e8fc122ac364a37"}
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return blocks_in(page.read_text("utf-8"))
+
+
+def programs():
+    """Each page's name, today's and released, by its blocks. Pages that are alike count once."""
+    names = {blocks(page): page.name for page in PAGES if blocks(page)}
+    for release in RELEASED:
+        for path, code in released_pages(release).items():
+            if "guides" not in path:  # tests/experiments/ has stand-ins for their downloads
+                names.setdefault(code, f"{release}-{Path(path).name}")
+    return names
+
+
+PROGRAMS = programs()
 
 
 @pytest.mark.filterwarnings("ignore::subnetlap.SubnetlapWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", PROGRAMS, ids=PROGRAMS.get)
+def test_the_code_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    matplotlib.use("agg")
-    namespace = {"__name__": "__main__"}
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        for block in blocks(page):
-            exec(compile(block, str(page), "exec"), namespace)
+    run_blocks(code, PROGRAMS[code])
+
+
+@pytest.mark.parametrize("release", RELEASED)
+def test_a_released_manual_is_as_it_was(release):
+    text = (RELEASES / f"{release}.md").read_text("utf-8")
+    assert hashlib.sha256(text.encode()).hexdigest().startswith(RELEASED[release])
+    assert sum(released_pages(release).values(), ()) == blocks_in(text)
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
