@@ -3,7 +3,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: .venv/has-demo
 	$(BIN)/python -m experiments.demo
@@ -19,6 +19,15 @@ lint: .venv/has-lint
 
 benchmark: .venv/has-experiments
 	$(BIN)/python -m experiments.benchmark --device $(DEVICE)
+
+# A GPU's machine may have no network, so its own Python is used where that has enough.
+HAS_ENOUGH := import importlib.util as util, sys; sys.exit(not all(map(util.find_spec, sys.argv[1:])))
+ENOUGH := numpy psutil pytest safetensors scipy torch tqdm xxhash
+GPU_CHECK := -m experiments.checks.gpu $(if $(filter file,$(origin DEVICE)),,--device $(DEVICE))
+
+gpu-check:
+	@if $(PYTHON) -c "$(HAS_ENOUGH)" $(ENOUGH); then $(PYTHON) $(GPU_CHECK); \
+	else $(MAKE) .venv/has-test && $(BIN)/python $(GPU_CHECK); fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

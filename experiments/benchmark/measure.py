@@ -33,6 +33,7 @@ class Options:
     in_process: bool = False
     out: Path = Path("results")
     baseline: Path | None = None
+    deadline: float | None = None  # by `time.monotonic`; a contender's process is ended then
 
     @property
     def exhaustive(self) -> bool:
@@ -46,7 +47,12 @@ class Options:
     def run(self, contender: Callable[..., T], *args: object, timeout: float | None = None) -> T:
         """Return `contender(*args, self)`, from a fresh process unless `in_process` is set."""
         call = partial(contender, *args, self)
-        return call() if self.in_process else isolated(call, timeout)
+        if self.in_process:
+            return call()
+        if self.deadline is not None:
+            left = max(round(self.deadline - time.monotonic()), 0)
+            timeout = min(left, timeout or left)
+        return isolated(call, timeout)
 
 
 @dataclass

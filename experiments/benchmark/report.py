@@ -102,7 +102,8 @@ def machine(options: Options) -> dict[str, object]:
         lines = cpuinfo.read_text().splitlines()
         names = (line.split(": ")[-1] for line in lines if line.startswith("model name"))
         hardware = next(names, hardware)
-    versions = {name: metadata.version(name) for name in ("torch", "laplace-torch")}
+    libraries = ["torch"] if options.ours_only else ["torch", "laplace-torch"]
+    versions = {name: metadata.version(name) for name in libraries}
     versions["subnetlap"] = str(Path(sl.__file__).parent)
     return {"hardware": hardware, "threads": torch.get_num_threads(), **versions}
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from experiments.benchmark.measure import Options
 from experiments.benchmark.processes import ContenderError, isolated
 
 
@@ -24,3 +25,12 @@ def test_each_call_has_a_fresh_process():
 def test_a_failure_names_its_cause(call, timeout, message):
     with pytest.raises(ContenderError, match=message):
         isolated(call, timeout)
+
+
+def wait_a_minute(_options):
+    time.sleep(60)
+
+
+def test_a_deadline_shortens_a_contenders_time():
+    with pytest.raises(ContenderError, match="no result within 0 s"):
+        Options(deadline=time.monotonic()).run(wait_a_minute, timeout=30)

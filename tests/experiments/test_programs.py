@@ -17,6 +17,7 @@ import experiments
 import subnetlap as sl
 from experiments.benchmark.__main__ import ROWS
 from experiments.benchmark.report import TOLERANCE
+from experiments.checks import gpu
 from experiments.quality import fashion, shift, shift_methods, shift_tasks, variance
 from experiments.shared import datasets, models, training
 
@@ -198,6 +199,34 @@ def test_distributed_as_its_only_rank(program, monkeypatch):
     assert "1 ranks on gloo" in printed and "10 weights, 21 examples" in printed
     assert float(printed.split()[-1]) < 1e-5
     assert not distributed.is_initialized()
+
+
+RECORD = """<testsuite>
+<testcase classname="tests.devices.test_devices" name="a"/>
+<testcase classname="tests.devices.test_devices" name="b"><failure/></testcase>
+<testcase classname="" name="tests.tuning.test_tuning"><skipped/></testcase>
+</testsuite>"""
+
+
+@runs("checks.gpu")
+def test_the_gpu_check_reports_each_kind_of_outcome(program, tmp_path, monkeypatch):
+    """A second pytest would take seconds to start, and .ci/run has the real one."""
+
+    def run_pytest(_options, record):
+        record.write_text(RECORD)
+        return 1
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # which puts it back afterwards
+    monkeypatch.setattr(gpu, "run_pytest", run_pytest)
+    monkeypatch.setattr(gpu, "MAIN_ROWS", ("gram", "large"))
+    monkeypatch.setitem(gpu.SLOW_IMPORTS, "absent.models", {"large"})
+    with pytest.raises(SystemExit, match=r"Failed: tests \(devices\), tests \(all\)$"):
+        program("--device", "cpu", "--out", tmp_path)
+    text = (tmp_path / "gpu-check.md").read_text("utf-8")
+    assert "| tests | devices | **FAILED**: 1 failed, 1 passed |" in text
+    assert "| tests | tuning | 1 skipped |" in text
+    assert "| large | all | skipped: needs absent |" in text
+    assert number_after(r"fit, subnetlap \| ran \|", text) > 0
 
 
 @runs("quality.snelson")

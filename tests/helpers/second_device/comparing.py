@@ -10,7 +10,12 @@ import torch
 from subnetlap.calibration.search import Search
 from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
 
-_SETTINGS = (OTHER, torch.float64, 1e-7), (NO_FLOAT64, torch.float32, 2e-3)
+_SETTINGS = [(OTHER, torch.float64, 1e-7), (NO_FLOAT64, torch.float32, 2e-3)]
+
+
+def use_real_device(device):
+    """From now on, compare with this device in both precisions, and not with the simulated ones."""
+    _SETTINGS[:] = [(torch.device(device), dtype, tolerance) for _, dtype, tolerance in _SETTINGS]
 
 
 def moved(problem, device, dtype=torch.float64, data_too=False):
