@@ -21,6 +21,7 @@ from .values import PLAIN_SEQUENCES, Arguments, UserValue
 
 Adapter = Callable[[UserValue], UserValue]
 Origin = tuple[int, int]  # of an example: the user's batch, and its row there
+TokenAxes = tuple[tuple[int, ...], ...]  # for each head, or for the one output; the batch is axis 0
 
 TARGETS = -1  # in place of a leaf's index; further arrays of targets count down from it
 UNCOUNTED = -1  # for the rows of an output that has not been seen yet
@@ -54,6 +55,9 @@ class Batch:
     output_rows: int | None = None  # of the call on a whole batch; None for one that can be cut
     hints: Hints = Hints()
     argument_names: tuple[str, ...] = ()  # of the model's positional parameters, once known
+    token_axes: TokenAxes = ()  # of the outputs, along which they have the positions of `real`
+    # (examples, positions) booleans on the CPU, false where a decoder without a mask is padded.
+    decoded: Tensor | None = None
     # Where each of the user's tables has its first missing value, in case that leads to an error.
     missing: Mapping[Origin, str] = field(default_factory=dict)
 
@@ -66,7 +70,9 @@ class Batch:
         targets = None if self.targets is None else self.targets[index]
         pairs = zip(self.leaves, self.batched, strict=True)
         leaves = tuple(_cut(leaf, index) if batched else leaf for leaf, batched in pairs)
-        return replace(self, leaves=leaves, targets=targets, origin=self.origin[index])
+        decoded = None if self.decoded is None else self.decoded[index]
+        origin = self.origin[index]
+        return replace(self, leaves=leaves, targets=targets, origin=origin, decoded=decoded)
 
     @property
     def is_whole(self) -> bool:
@@ -104,8 +110,7 @@ class Batch:
 
         It is read from the model's own mask, so it follows every cut, join and move of the batch.
         """
-        args, kwargs = self.arguments()
-        mask = padding_mask(dict(zip(self.argument_names, args, strict=False)) | kwargs)
+        mask = padding_mask(self.named_inputs())
         if mask is None:
             return None
         if len(mask) == 1:
@@ -135,6 +140,11 @@ class Batch:
     def arguments(self) -> Arguments:
         """The positional and keyword arguments to call the model with."""
         return tree_unflatten(self.leaves, self.tree)
+
+    def named_inputs(self) -> dict[str, UserValue]:
+        """The arguments whose names are known."""
+        args, kwargs = self.arguments()
+        return dict(zip(self.argument_names, args, strict=False)) | kwargs
 
     def where(self, row: int) -> str:
         """The place of an example in the user's data, for an error."""
@@ -215,7 +225,7 @@ class Batch:
 
         Lists are never joined, as Python code may take one item to speak for its batch.
         """
-        if self.is_whole or other.is_whole:
+        if self.is_whole or other.is_whole or (self.decoded is None) != (other.decoded is None):
             return False
         if self.form != other.form or _target_form(self) != _target_form(other) or self.lists:
             return False
@@ -231,9 +241,11 @@ def join(batches: Sequence[Batch]) -> Batch:
         return batches[0]
     columns = zip(*(batch.tensors for batch in batches), strict=True)
     targets = [batch.targets for batch in batches if batch.targets is not None]
+    decoded = [batch.decoded for batch in batches if batch.decoded is not None]
     return replace(
         batches[0].with_tensors([torch.cat(column) for column in columns]),
         targets=torch.cat(targets) if targets else None,
+        decoded=torch.cat(decoded) if decoded else None,
         origin=np.concatenate([batch.origin for batch in batches]),
         missing={at: place for batch in batches for at, place in batch.missing.items()},
     )

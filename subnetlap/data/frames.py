@@ -23,11 +23,8 @@ def is_table(value: object) -> bool:
 
 
 def column_names(value: PandasValue) -> tuple[str, ...]:
-    """The names of a frame's columns. Empty if they are only numbered, or it is no frame."""
-    if not is_table(value) or value.ndim == 1:
-        return ()
-    are_numbers = all(isinstance(name, int | np.integer) for name in value.columns)
-    return () if are_numbers else tuple(map(str, value.columns))
+    """The names of a frame's columns. Empty if it is no frame."""
+    return tuple(map(str, value.columns)) if is_table(value) and value.ndim == 2 else ()
 
 
 def table_values(table: PandasValue, what: str) -> np.ndarray:
@@ -93,7 +90,7 @@ def _numbers(column: PandasValue, name: str) -> np.ndarray:
         held = _DESCRIPTIONS.get(kind, f"{kind} values")
         raise SubnetlapError(
             f"Only numbers can be used, but {name} holds {held}. Drop it, or encode it as for "
-            "training the model, such as by pd.get_dummies or .map({...})."
+            "training the model, such as by pd.get_dummies, .map({...}) or a tokeniser."
         )
     if kind in ("integer", "boolean") and not column.isna().any():
         return column.to_numpy(np.int64 if kind == "integer" else bool)

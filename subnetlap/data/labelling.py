@@ -81,7 +81,8 @@ def with_packed(batch: Batch, arrays: Sequence[Tensor]) -> Batch:
 
 
 def with_part(batch: Batch, index: int) -> Batch:
-    """A packed batch with just one of its arrays of targets."""
+    """A packed batch with just one of its arrays of targets, and with that head's axes."""
+    batch = replace(batch, token_axes=batch.token_axes[index : index + 1])
     if batch.targets is None:
         return batch
     shapes, dtypes = zip(*batch.target_parts, strict=True)

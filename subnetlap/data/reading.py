@@ -27,6 +27,8 @@ from .values import (
     without,
 )
 
+DECODED = "subnetlap.decoded"  # the key under which a mapping brings its `Batch.decoded`
+
 _FORMS = (
     "A batch must be (inputs, targets), a mapping with 'labels' or a graph with .y, and the data "
     "one batch or an iterable of them, such as a DataLoader. For another form, pass "
@@ -86,6 +88,11 @@ def batch_of_leaves(
     first = _first_tensor(leaves, hints.marked)
     has_objects = first is None and any(is_uncuttable(x) or holds_tensors(x) for x in leaves)
     if first is None and not hints.marked and not has_objects:
+        if any(map(_is_text, leaves)):
+            raise SubnetlapError(
+                f"The inputs of batch {number} are text. Tokenise it first, as in "
+                'tokenizer(texts, padding=True, return_tensors="pt").'
+            )
         raise SubnetlapError(
             f"The inputs of batch {number} hold no tensor or array with the examples on axis 0. "
             + _FORMS
@@ -112,8 +119,10 @@ def batch_of_leaves(
 
 def _read(inputs: UserValue, targets: UserValue, number: int) -> Batch:
     call: Arguments
+    decoded = None
     if isinstance(inputs, Mapping):
-        call = (), _with_plain_dicts(without(inputs, "labels"))
+        call = (), _with_plain_dicts(without(inputs, "labels", DECODED))
+        decoded = inputs.get(DECODED)
     else:
         args = inputs if is_sequence(inputs) else [inputs]
         call = tuple(map(_with_plain_dicts, args)), {}
@@ -134,7 +143,8 @@ def _read(inputs: UserValue, targets: UserValue, number: int) -> Batch:
     if targets is not None:
         targets, counted = _read_targets(targets, number)
     hints = Hints(_marked(leaves), arrays, columns, counted)
-    return replace(batch_of_leaves(tuple(leaves), tree, targets, number, hints), missing=missing)
+    batch = batch_of_leaves(tuple(leaves), tree, targets, number, hints)
+    return replace(batch, missing=missing, decoded=decoded)
 
 
 def _missing_values(leaves: list[object], targets: object, number: int) -> dict[Origin, str]:
@@ -170,6 +180,11 @@ def _first_tensor(leaves: Sequence[object], marked: Collection[int]) -> Tensor |
         if isinstance(leaf, Tensor) and leaf.ndim and index not in marked:
             return leaf
     return None
+
+
+def _is_text(leaf: UserValue) -> bool:
+    first = leaf.flat[0] if isinstance(leaf, np.ndarray) and leaf.size else leaf
+    return isinstance(first, str | bytes)
 
 
 def _is_sparse(leaf: object) -> bool:

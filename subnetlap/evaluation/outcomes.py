@@ -1,16 +1,18 @@
 """A user's predictions, lined up with the targets in float64 on the CPU, for metrics and plots."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 
+from ..data.values import UserValue, axes_of
 from ..errors import SubnetlapError
 from ..likelihoods.axes import alike, axis_of_probabilities, axis_of_top_k, misfit_error
 from ..likelihoods.labels import IGNORED
+from ..prediction.collect import filled
 from ..prediction.result import Prediction, followed_positions, has_field
 from ..support.devices import CPU
 from ..support.numbers import as_values
@@ -78,7 +80,7 @@ def gaussian_mean(prediction: object) -> Tensor:
 def real_outcomes(targets: object, *predicted: Tensor) -> list[Tensor]:
     """Give the real targets that are not missing, then each `predicted` tensor at those: (n,)."""
     shape = predicted[0].shape
-    values = as_values("targets", targets, allow_nan=True)
+    values = _joined(targets, math.nan)
     if not alike(values.shape, shape):
         raise misfit_error(values, shape)
     known = ~values.reshape(shape).isnan()
@@ -94,9 +96,8 @@ def _probabilities(prediction: object) -> tuple[Tensor, torch.finfo]:
     if isinstance(prediction, Prediction):
         if not has_field(prediction, "probs"):
             raise SubnetlapError('This needs a prediction from "classification" or "bernoulli".')
-        probs = prediction.probs
-        if followed_positions(prediction) is not None:  # short sequences are filled up with NaN
-            return probs.detach(), _precision(probs)
+        # Only those with a target are checked, as short sequences are filled up with NaN.
+        return prediction.probs.detach(), _precision(prediction.probs)
     precision = _precision(probs)
     if not isinstance(probs, Tensor) or probs.numel() <= _BLOCK_ELEMENTS:
         probs = as_values(_PROBABILITIES, probs)
@@ -122,7 +123,7 @@ def _checked(probs: Tensor, precision: torch.finfo) -> Tensor:
 
 def _binary_outcomes(probs: Tensor, targets: Tensor, precision: torch.finfo) -> Outcomes:
     counted = _counted(targets)
-    yes = _checked(probs, precision)[counted]
+    yes = _checked(probs[counted.to(probs.device)], precision)
     truth = targets[counted]
     if not ((truth >= 0) & (truth <= 1)).all():
         raise SubnetlapError("Targets for Bernoulli probabilities must lie in 0..1.")
@@ -134,12 +135,9 @@ def _binary_outcomes(probs: Tensor, targets: Tensor, precision: torch.finfo) -> 
 def _aligned_targets(prediction: object, targets: object) -> Tensor:
     """For a prediction of next tokens, they are shifted and without padding, as in the fit."""
     followed = followed_positions(prediction) if isinstance(prediction, Prediction) else None
+    labels = _joined(targets, IGNORED)
     if followed is None:
-        return as_values("targets", targets)
-    if isinstance(targets, list | tuple) and all(getattr(t, "ndim", 0) == 2 for t in targets):
-        rows = [row for batch in targets for row in as_values("targets", batch)]
-        targets = pad_sequence(rows, batch_first=True, padding_value=IGNORED) if rows else []
-    labels = as_values("targets", targets)
+        return labels
     if labels.shape == followed.shape:
         labels = labels[:, 1:]
     elif labels.shape != followed[:, 1:].shape:
@@ -148,6 +146,16 @@ def _aligned_targets(prediction: object, targets: object) -> Tensor:
             f"{tuple(followed.shape)}, or a list with each batch's; got {tuple(labels.shape)}."
         )
     return pad(labels, (0, 1)).masked_fill(~followed.to(CPU), IGNORED)
+
+
+def _joined(targets: UserValue, missing: float) -> Tensor:
+    """The targets, or a list of each batch's, with short sequences filled up by `missing`."""
+    allow_nan = math.isnan(missing)
+    are_listed = isinstance(targets, list | tuple) and len(targets) > 0
+    if not are_listed or not all(axes_of(batch) > 1 for batch in targets):
+        return as_values("targets", targets, allow_nan=allow_nan)
+    joined = filled([as_values("targets", batch, allow_nan=allow_nan) for batch in targets])
+    return joined.masked_fill(joined.isnan(), missing)
 
 
 def _class_axis(prediction: object, probs: Tensor, targets: Tensor) -> int | None:

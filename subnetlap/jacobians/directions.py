@@ -55,6 +55,11 @@ class Directions:
         """Each example's directions times its entry of `factors` (batch,)."""
         return replace(self, vectors=self.vectors * factors[:, None, None, None])
 
+    def without(self, outputs: Tensor) -> "Directions":
+        """The directions with zeros at the `outputs` (batch, *shape) that are true."""
+        folded = self.layout.fold(outputs.to(self.vectors.device))
+        return replace(self, vectors=self.vectors.masked_fill(folded.unsqueeze(2), 0))
+
     def cotangents(self, like: Tensor) -> Tensor:
         """The directions written out, (K, batch, *shape), with the dtype and device of `like`."""
         batch, positions, k, width = self.vectors.shape

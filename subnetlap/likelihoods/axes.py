@@ -73,7 +73,7 @@ def axis_of_top_k(probs: Tensor, positions: tuple[int, ...]) -> int:
     """The class axis of the top k probabilities. Of several of length k, it is the sorted one."""
     shape = tuple(probs.shape[1:])
     axes = [axis for axis in range(1, probs.ndim) if _without(shape, axis) == positions[1:]]
-    return max(axes, key=lambda axis: bool((probs.diff(dim=axis) <= 0).all()))
+    return max(axes, key=lambda axis: not (probs.diff(dim=axis) > 0).any())
 
 
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
@@ -140,4 +140,5 @@ def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 
 def _sum_error(values: Tensor, axis: int) -> float:
-    return float((values.sum(dim=axis) - 1).abs().max())
+    """NaN, with which a prediction fills up short sequences, counts for nothing."""
+    return float((values.sum(dim=axis) - 1).abs().nan_to_num(0).max())

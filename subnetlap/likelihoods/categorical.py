@@ -123,6 +123,8 @@ class ClassLabels(Labels):
         if not self.are_shifted:
             _refuse_other_shifted_labels(batch, targets)
         classes = layout.width
+        absent = layout.absent(batch)
+        absent = None if absent is None else layout.fold(absent).to(targets.device)
         if self.weight is not None and len(self.weight) != classes:
             raise SubnetlapError(f"weight has {len(self.weight)} entries for {classes} classes.")
         if squeezed(targets.shape[1:]) == squeezed(layout.shape):
@@ -130,6 +132,8 @@ class ClassLabels(Labels):
             good = (shares >= 0) & sums_to_one(shares, 2).unsqueeze(2)
             rule = 'one-hot or soft labels sum to 1; for several labels at once use "bernoulli"'
             refuse_bad_target(good, shares, batch, rule)
+            if absent is not None:
+                refuse_bad_target(~absent | (shares == 0), shares, batch, "its class is padding")
             return shares
         targets = aligned(targets, layout.position_shape).reshape(len(targets), -1)
         labels = targets.long()
@@ -139,6 +143,8 @@ class ClassLabels(Labels):
             good &= labels == targets
         rule = f"the model has {classes} classes, so labels are whole numbers in 0..{classes - 1}"
         refuse_bad_target(good, targets, batch, rule)
+        if absent is not None:  # as for an answer that was cut off with the end of its text
+            ignored |= absent.gather(2, labels.masked_fill(ignored, 0).unsqueeze(2)).squeeze(2)
         return labels.masked_fill(ignored, -1)
 
     def counted(self, y: Tensor, layout: OutputLayout) -> Tensor:
@@ -149,6 +155,12 @@ class ClassLabels(Labels):
             return None
         label = int(self.ignore_index == 0)
         labels = torch.full((len(batch), *layout.position_shape), label, device=CPU)
+        absent = layout.absent(batch)
+        if absent is not None:
+            is_allowed = ~layout.fold(absent) & (
+                torch.arange(layout.width, device=CPU) != self.ignore_index
+            )
+            labels = is_allowed.byte().argmax(dim=2).view_as(labels)
         return ignored_at_padding(labels, batch, layout, self.ignore_index)
 
 

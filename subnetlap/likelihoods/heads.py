@@ -162,8 +162,8 @@ class _HeadLabels(Labels):
 
     def with_placeholders(self, batch: Batch, layout: OutputLayout) -> Batch | None:
         arrays = []
-        for head in self.joined.heads:
-            targets = head.likelihood.labels.placeholders(batch, head.layout)
+        for index, head in enumerate(self.joined.heads):
+            targets = head.likelihood.labels.placeholders(with_part(batch, index), head.layout)
             if targets is None:
                 return None
             arrays.append(targets)

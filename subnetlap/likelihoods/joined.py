@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.labelling import side_by_side
+from ..data.batches import Batch
+from ..data.labelling import side_by_side, with_part
 from ..errors import SubnetlapError, TooLargeError
 from ..model.heads import HeadForm
 from ..model.layout import OutputLayout
+from ..support.devices import CPU
 from .base import FoldedLikelihood
 
 
@@ -41,6 +43,19 @@ class JoinedLayout(OutputLayout):
 
     heads: tuple[JoinedHead, ...] = field(default=(), compare=False)
     last_operations: Mapping[int, str] = field(default_factory=dict, compare=False)
+
+    def absent(self, batch: Batch) -> Tensor | None:
+        if not any(batch.token_axes):
+            return None
+        by_head = [head.layout.absent(with_part(batch, at)) for at, head in enumerate(self.heads)]
+        if all(absent is None for absent in by_head):
+            return None
+        joined = torch.zeros(len(batch), *self.shape, dtype=torch.bool, device=CPU)
+        places = joined.split([head.size for head in self.heads], dim=1)
+        for place, absent in zip(places, by_head, strict=True):
+            if absent is not None:
+                place.copy_(absent.flatten(1))
+        return joined
 
     def split_outputs(self, f: Tensor) -> list[Tensor]:
         """Joined outputs (batch, 1, total) -> each head's folded ones."""

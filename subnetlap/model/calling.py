@@ -100,7 +100,13 @@ class ModelCall:
         orders = self.roles.known.columns if self.columns is None else self.columns
         columns = Columns(orders, self.roles.latest_columns)
         signature = signature_of(self.model)
-        return Examiner(self, self.roles, signature, memory_limit, self.output.pairs, columns)
+        return Examiner(
+            self, self.roles, signature, memory_limit, self.output.pairs, columns, self._head_shapes
+        )
+
+    def _head_shapes(self, batch: Batch, outputs: Tensor) -> list[tuple[int, ...]]:
+        joined = self.seen_heads.shape_for(batch)
+        return [tuple(outputs.shape[1:])] if joined is None else list(joined.heads)
 
     def _read_side(self, side: Arguments, batch: Batch) -> Tensor:
         graph = lone_graph(side)

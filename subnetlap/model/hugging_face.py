@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..data.padding import has_decoder_inputs
+from ..data.padding import DECODER_MASK, has_decoder_inputs
+from ..data.reading import DECODED
 from ..data.values import UserValue, axes_of, has_items
 from ..errors import SubnetlapError
 from ..support.devices import CPU
@@ -39,6 +40,7 @@ def with_decoder_inputs(model: nn.Module, item: UserValue, arity: int) -> UserVa
     """Add what an encoder-decoder would make from `labels`, which it is never given here.
 
     `item` is a mapping with `labels`, or `(inputs, labels)`. `arity` is that of the fit's batches.
+    Without a mask for the decoder, the result also says where that is padded.
     """
     is_pair = has_items(item, 2)
     inputs = item[0] if is_pair else item
@@ -48,14 +50,37 @@ def with_decoder_inputs(model: nn.Module, item: UserValue, arity: int) -> UserVa
         return item
     labels = item[1] if is_pair else inputs.get("labels")
     prepare = _decoder_input_maker(model)
-    if prepare is None or axes_of(labels) < 2 or has_decoder_inputs(inputs):
+    if prepare is None:
         return item
-    if not isinstance(labels, Tensor):
-        labels = torch.tensor(labels, device=CPU)
-    if labels.is_floating_point():  # shares of a few answers, and no tokens
+    labels = _as_tokens(labels)
+    added = {}
+    if labels is not None and not has_decoder_inputs(inputs):
+        added["decoder_input_ids"] = prepare(labels)
+    ids = _as_tokens(added.get("decoder_input_ids", inputs.get("decoder_input_ids")))
+    if ids is not None and ids.ndim == 2 and inputs.get(DECODER_MASK) is None:
+        added[DECODED] = _before_padding(model, ids, labels)
+    if not added:
         return item
-    inputs = {**inputs, "decoder_input_ids": prepare(labels)}
-    return (inputs, item[1]) if is_pair else inputs
+    return ({**inputs, **added}, item[1]) if is_pair else {**inputs, **added}
+
+
+def _as_tokens(values: UserValue) -> Tensor | None:
+    """None for all else, such as the shares of a few answers."""
+    if axes_of(values) < 2:
+        return None
+    tokens = values if isinstance(values, Tensor) else torch.tensor(values, device=CPU)
+    return None if tokens.is_floating_point() else tokens
+
+
+def _before_padding(model: nn.Module, ids: Tensor, labels: Tensor | None) -> Tensor:
+    """(batch, positions) on the CPU: up to the last label, or else the last input that is real."""
+    if labels is not None and labels.shape == ids.shape:
+        is_real = labels.to(CPU) != IGNORED_LABEL
+    else:
+        pad = special_token(model, "pad")
+        is_real = ids.to(CPU) != (IGNORED_LABEL if pad is None else pad)
+    is_real[:, :1] = True  # the start token may be the one that pads
+    return is_real.flip(1).cumsum(dim=1).flip(1) > 0
 
 
 def _decoder_input_maker(model: nn.Module) -> Callable[[Tensor], Tensor] | None:

@@ -41,7 +41,7 @@ class KnownInputs:
             return batch
         hints = replace(hints, marked=marked, refusal="")
         sized = batch_of_leaves(batch.leaves, batch.tree, batch.targets, batch.origin[0, 0], hints)
-        return replace(sized, target_parts=batch.target_parts)
+        return replace(sized, target_parts=batch.target_parts, decoded=batch.decoded)
 
     def saved(self) -> dict[str, object]:
         """The JSON for a file; empty if there is nothing to know."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..data.batches import Batch
-from ..support.devices import CPU
+from ..support.devices import CPU, at_least_float32
 
 TOGETHER = 0  # in place of an axis: all of an example's outputs form one position
+ABSENT = -(2.0**100)  # the logit of a class that is padding. It is exact in float32, and no model's
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,35 @@ class OutputLayout:
             return values.reshape(values.shape[0], *self.shape)
         return values.reshape(values.shape[0], *self.position_shape, -1).movedim(-1, self.axis)
 
+    def absent(self, batch: Batch) -> Tensor | None:
+        """(examples, *shape) booleans on the CPU, true at the classes that are padding.
+
+        None unless the classes are the input's tokens, as where an answer starts in a text.
+        """
+        real = batch.real if self.axis and _runs_over_tokens(batch, self.axis) else None
+        if real is None:
+            return None
+        return self.unfold((~real.to(CPU)).unsqueeze(1).expand(-1, self.positions, -1))
+
+
+def with_absent(outputs: Tensor, absent: Tensor | None) -> Tensor:
+    """The outputs with `ABSENT` where `absent` is true, in a dtype that can hold that."""
+    if absent is None:
+        return outputs
+    return outputs.to(at_least_float32(outputs.dtype)).masked_fill(
+        absent.to(outputs.device), ABSENT
+    )
+
 
 def real_positions(batch: Batch, layout: OutputLayout) -> Tensor | None:
     """(examples, *layout.position_shape) booleans on the CPU, false at padding.
 
-    None if the batch marks no padding, or if the outputs have no vector for each of its tokens.
-    Outputs with one axis never line up, as they may have as many classes as tokens by chance.
+    None if the batch marks no padding, or if the outputs have nothing for each of its tokens.
+    Outputs with one axis may be as many as the tokens by chance, so there the model must say so.
     """
-    real = batch.real
+    real = batch.real if batch.decoded is None else batch.decoded
     shape = layout.position_shape
-    if real is None or len(layout.shape) < 2 or not shape:
+    if real is None or not shape or (len(layout.shape) < 2 and not _runs_over_tokens(batch, 1)):
         return None
     tokens = real.shape[1]
     if tokens == layout.positions:
@@ -68,3 +88,8 @@ def real_positions(batch: Batch, layout: OutputLayout) -> Tensor | None:
     if len(layout.shape) == 2 and tokens == shape[0]:  # each of a token's outputs is a position
         return real.to(CPU)[:, :, None].expand(-1, *shape)
     return None
+
+
+def _runs_over_tokens(batch: Batch, axis: int) -> bool:
+    """Whether the model has shown that this axis of its one output follows the input's length."""
+    return len(batch.token_axes) == 1 and axis in batch.token_axes[0]

@@ -12,7 +12,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from ..data.batches import UNCOUNTED, Batch, Hints
+from ..data.batches import UNCOUNTED, Batch, Hints, TokenAxes
 from ..data.forms import ModelAnswers
 from ..data.graphs import as_arguments, attribute, is_uncuttable, lone_graph, seed_rows
 from ..data.values import length_of
@@ -26,6 +26,7 @@ from .pairs import singles
 from .sandbox import Call, Sandbox, sandboxed
 from .shared_inputs import SharedInputs
 from .signature import Signature
+from .token_axes import HeadShapes, token_axes
 
 _LARGEST_ROW = 2**24  # elements of an input that may be one example without its batch axis
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.uint32)
@@ -47,6 +48,7 @@ class InputRoles:
     cuttable: set[Hashable] = field(default_factory=set)  # trees of arguments
     casts: dict[Hashable, _Cast] = field(default_factory=dict)  # by `_dtypes`
     axes: dict[Hashable, int] = field(default_factory=dict)  # of a first input that the model took
+    token_axes: dict[Hashable, TokenAxes] = field(default_factory=dict)  # by trees with a mask
     latest_columns: Orders = field(default_factory=dict)  # as `Columns.latest`
     members_apart: bool = False  # whether one graph of a batch was seen to leave the others alone
 
@@ -61,6 +63,7 @@ class Examiner(ModelAnswers):
     memory_limit: int
     pairs: bool  # whether a batch holds the arguments of two calls
     columns: Columns
+    head_shapes: HeadShapes
 
     def assign_roles(self, batch: Batch) -> Batch:
         if not len(batch):
@@ -74,8 +77,9 @@ class Examiner(ModelAnswers):
                 batch = self._cut_if_possible(batch, sandbox)
             if batch.is_whole or self.roles.known.whole:
                 batch = self._whole(batch, sandbox)
-        names = () if self.pairs else self.signature.positional
-        return replace(batch.unless_refused(), hints=Hints(), argument_names=names)
+            names = () if self.pairs else self.signature.positional
+            batch = replace(batch.unless_refused(), hints=Hints(), argument_names=names)
+            return self._with_token_axes(batch, sandbox)
 
     def note_axes(self, batch: Batch) -> None:
         if len(batch) and not batch.is_whole:
@@ -115,6 +119,15 @@ class Examiner(ModelAnswers):
         parameters = [parameter.name for parameter in self.signature.named]
         calls = singles(batch) if self.pairs else [batch]
         return [name for call in calls for name in input_names(call, parameters)]
+
+    def _with_token_axes(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
+        real = None if batch.is_whole or len(batch.leaves) == 1 else batch.real
+        if real is None or real.shape[1] < 2:
+            return batch
+        known = self.roles.token_axes
+        if batch.tree not in known:
+            known[batch.tree] = token_axes(sandbox(), batch, real.shape[1], self.head_shapes)
+        return replace(batch, token_axes=known[batch.tree])
 
     def _takes_three(self, pair: Batch) -> bool:
         with sandboxed(self.call) as sandbox:

@@ -17,7 +17,7 @@ from ..jacobians.planning.sizes import RowRequest
 from ..jacobians.products import combinations
 from ..jacobians.rows import Rows
 from ..likelihoods.base import FoldedLikelihood
-from ..model.layout import OutputLayout
+from ..model.layout import OutputLayout, with_absent
 from ..support.devices import float64_device, send, to_float64
 from ..support.memory import require_memory
 from .curvature import CurvatureSpec
@@ -66,6 +66,10 @@ class Linearisation:
         assert self.targets is not None
         return self.targets
 
+    def without_padding(self, outputs: Tensor) -> Tensor:
+        """The model's outputs for all the examples, less any classes that are padding."""
+        return with_absent(outputs, self.layout.absent(self.batch))
+
     def chunks(self, request: RowRequest, directions: DirectionChooser) -> Iterator["LinearChunk"]:
         """The examples in order, a few at a time, with their rows along these `directions`.
 
@@ -76,13 +80,21 @@ class Linearisation:
         if self.targets is not None:
             y = send(self.y, float64_device(self.session.device))
 
+        absent = self.layout.absent(self.batch)
+        absent = None if absent is None else send(absent, self.session.device)
+
+        def masked(outputs: Tensor, place: slice) -> Tensor:
+            return with_absent(outputs, None if absent is None else absent[place])
+
         def choose(outputs: Tensor, place: slice) -> Directions:
             if y is not None:
                 require_finite(outputs, self.batch, place.start)
-            f = self.layout.fold(to_float64(outputs))
-            return directions(Outputs(f, None if y is None else y[place], place))
+            f = self.layout.fold(to_float64(masked(outputs, place)))
+            chosen = directions(Outputs(f, None if y is None else y[place], place))
+            return chosen if absent is None else chosen.without(absent[place])
 
         for chunk in self.session.chunks(self.batch, request, choose):
+            chunk = replace(chunk, outputs=masked(chunk.outputs, chunk.place))
             yield LinearChunk(**vars(chunk), group=self, _group_y=y)
             del chunk
 

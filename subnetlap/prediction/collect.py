@@ -16,7 +16,10 @@ _CHECK_EVERY = 2**28  # bytes of results
 
 
 class Collector:
-    """Keeps the fields of consecutive examples on one device, and joins them at the end."""
+    """Keeps the fields of consecutive examples on one device, and joins them at the end.
+
+    Shorter sequences are `filled` up to the longest.
+    """
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype = dtype
@@ -35,25 +38,28 @@ class Collector:
 
     def joined(self) -> Fields:
         """Each field for all the examples. The collector is then empty."""
-        return {name: self._join(name, self._pieces.pop(name)) for name in list(self._pieces)}
+        axes = [self._pieces[name][0].ndim for name in ("probs", "entropy") if name in self._pieces]
+        is_one_softmax = axes == [2, 1]
+        names = list(self._pieces)
+        return {name: self._join(name, self._pieces.pop(name), is_one_softmax) for name in names}
+
+    def _join(self, name: str, pieces: list[Tensor], is_one_softmax: bool) -> Tensor:
+        if len({piece.shape[1:] for piece in pieces}) == 1:
+            return torch.cat(pieces)
+        if not is_one_softmax or name not in _ABSENT_CLASS:
+            return filled(pieces)
+        width = max(piece.shape[-1] for piece in pieces)
+        fill = _ABSENT_CLASS[name]
+        return torch.cat(
+            [pad(p, (0, width - p.shape[-1]) * (p.ndim - 1), value=fill) for p in pieces]
+        )
 
     def _check(self, fields: Fields) -> None:
-        axes = [fields[name].ndim for name in ("probs", "entropy") if name in fields]
-        is_one_softmax = axes == [2, 1]
-        for name, pieces in self._pieces.items():
-            if not (is_one_softmax and name in _ABSENT_CLASS):
-                require_same_shape(pieces[0], fields[name])
-
-    def _join(self, name: str, pieces: list[Tensor]) -> Tensor:
-        if len({piece.shape[1:] for piece in pieces}) > 1:
-            width = max(piece.shape[-1] for piece in pieces)
-            fill = _ABSENT_CLASS[name]
-            pieces = [pad(p, (0, width - p.shape[-1]) * (p.ndim - 1), value=fill) for p in pieces]
-        return torch.cat(pieces)
+        """Refuse to keep more, if that could fill the memory."""
 
 
 class SequenceCollector(Collector):
-    """For sequences of several lengths, over a vocabulary that may well fill the memory."""
+    """For sequences over a vocabulary, which may well fill the memory."""
 
     _unchecked_bytes = 0
 
@@ -64,17 +70,8 @@ class SequenceCollector(Collector):
             cure = "Pass top_k, or predict fewer sequences at once."
             require_memory(2 * _CHECK_EVERY, self._device, "More of this prediction", cure)
 
-    def _join(self, name: str, pieces: list[Tensor]) -> Tensor:
+    def _join(self, name: str, pieces: list[Tensor], is_one_softmax: bool) -> Tensor:
         return filled(pieces)
-
-
-def require_same_shape(earlier: Tensor, later: Tensor) -> None:
-    """Refuse two batches' results that cannot be joined along axis 0."""
-    if earlier.shape[1:] != later.shape[1:]:
-        raise SubnetlapError(
-            f"The batches give outputs of different shapes, {tuple(earlier.shape[1:])} and "
-            f"{tuple(later.shape[1:])}; pad them alike, or predict one at a time."
-        )
 
 
 def filled(pieces: list[Tensor]) -> Tensor:
@@ -84,6 +81,11 @@ def filled(pieces: list[Tensor]) -> Tensor:
     """
     if len(pieces) == 1:
         return pieces.pop()
+    if len({piece.ndim for piece in pieces}) > 1:
+        raise SubnetlapError(
+            "The batches give outputs with different numbers of axes; give their inputs the same "
+            "axes, or predict one at a time."
+        )
     shape = [max(sizes) for sizes in zip(*(piece.shape[1:] for piece in pieces), strict=True)]
     whole = pieces[0].new_empty(sum(map(len, pieces)), *shape)
     integer_fill = 0 if whole.dtype == torch.bool else -1

@@ -20,10 +20,12 @@ from ..types import Inputs
 from .calibration import Calibration
 from .choice import choose_predictor
 from .collect import Collector
+from .endings import Endings
 from .predictor import Wanted
 from .result import Prediction
 
-_TOKEN_INPUTS = ("input_ids", "attention_mask")
+_READ = ("input_ids", "attention_mask", "eos_token_id", "pad_token_id", "generation_config")
+_TIED = 1e-4  # logits this close may swap places between a pass with a cache and one without
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,7 @@ class Generated:
 
     inputs: Inputs  # for one call of the model
     tokens: Tensor  # (sequences, new), on the CPU
-    is_real: Tensor  # the same: up to and with the end token
+    endings: Endings
 
     @classmethod
     def of(cls, model: nn.Module, result: object, prompt: object) -> "Generated":
@@ -40,15 +42,17 @@ class Generated:
         model = innermost(model)
         sequences = _tokens(getattr(result, "sequences", result), "generated")
         given = dict(prompt) if isinstance(prompt, Mapping) else {"input_ids": prompt}
-        others = [name for name in given if name not in _TOKEN_INPUTS]
+        setting = int | float | str | None  # such as max_new_tokens
+        others = [k for k, v in given.items() if k not in _READ and not isinstance(v, setting)]
         if others:
             raise SubnetlapError(
                 f"predict_generated cannot extend {others[0]} over the answer. Pass a prompt of "
                 "input_ids and attention_mask, or build the whole inputs and call predict."
             )
         ids = _tokens(given.get("input_ids"), "prompt")
-        if given.get("attention_mask") is None:
-            given["attention_mask"] = _implied_mask(model, ids)
+        ends, fillers = (_special(model, given, name) for name in ("eos", "pad"))
+        if given.get("attention_mask") is None:  # as generate infers it
+            given["attention_mask"] = ~torch.isin(ids, fillers[~torch.isin(fillers, ends)])
         mask = _tokens(given["attention_mask"], "attention_mask") != 0
         length = ids.shape[1]
         copies = len(sequences) // len(ids)  # with num_return_sequences, they follow one another
@@ -65,10 +69,10 @@ class Generated:
                 'again with tokenizer.padding_side = "left".'
             )
         tokens = sequences[:, length:]
-        is_end = torch.isin(tokens, _special(model, "eos"))
-        mask = torch.cat([mask, torch.ones_like(is_end)], dim=1)[:, :-1].long()
-        inputs = _inputs(model, sequences[:, :-1], mask)
-        return cls(inputs, tokens, is_end.cumsum(dim=1) - is_end.long() == 0)
+        are_given = any(given.get(key) is not None for key in ("eos_token_id", "generation_config"))
+        endings = Endings(ends, torch.cat([fillers, ids[~mask].unique()]), are_given)
+        mask = torch.cat([mask.long(), torch.ones_like(tokens)], dim=1)[:, :-1]
+        return cls(_inputs(model, sequences[:, :-1], mask), tokens, endings)
 
 
 def predict_generated(
@@ -85,23 +89,28 @@ def predict_generated(
     start = 0
     for group, fields in predictor.predict(groups, wanted):
         place = slice(start, start + len(group.batch))
-        collector.add(_at_tokens(fields, text.tokens[place], text.is_real[place]))
+        collector.add(_at_tokens(fields, text.tokens[place]))
         start = place.stop
         del fields
+    fields = collector.joined()
+    is_real = text.endings.is_real(text.tokens, fields.pop("gap").to(CPU) <= _TIED)
+    is_over = ~is_real.to(session.device)
+    fields = {name: values.masked_fill(is_over, math.nan) for name, values in fields.items()}
+    classes = text.tokens.to(session.device).masked_fill(is_over, -1)
     # The guarantees speak of text like the calibration data's, which the model's own is not.
-    return Prediction(collector.joined())
+    return Prediction({"classes": classes, **fields})
 
 
-def _at_tokens(fields: Fields, tokens: Tensor, is_real: Tensor) -> Fields:
-    """Keep of each of the last positions the token that came next."""
-    kept = {"classes": tokens.masked_fill(~is_real, -1)}
+def _at_tokens(fields: Fields, tokens: Tensor) -> Fields:
+    """Keep of each of the last positions the token that came next, and its gap to the likeliest."""
+    kept = {}
     for name, values in fields.items():
         values = values[:, -tokens.shape[1] :]
         if values.ndim == 3:
             index = tokens.clamp(max=values.shape[2] - 1).to(values.device)
             values = values.gather(2, index.unsqueeze(2)).squeeze(2)
-        kept[name] = values.masked_fill(~is_real.to(values.device), math.nan)
-    return kept
+        kept[name] = values
+    return kept | {"gap": fields["mean"][:, -tokens.shape[1] :].amax(dim=2) - kept["mean"]}
 
 
 def _tokens(value: object, name: str) -> Tensor:
@@ -115,23 +124,19 @@ def _tokens(value: object, name: str) -> Tensor:
     return value.to(CPU).long()
 
 
-def _special(model: nn.Module, name: str) -> Tensor:
-    """The ids of a special token, such as "eos": none, one or several."""
-    for config_name in "generation_config", "config":
-        ids = getattr(getattr(model, config_name, None), f"{name}_token_id", None)
+def _special(model: nn.Module, given: Mapping[str, object], name: str) -> Tensor:
+    """The ids of a special token, such as "eos", as generate finds them: none, one or several."""
+    key = f"{name}_token_id"
+    configs = [getattr(model, config, None) for config in ("generation_config", "config")]
+    defaults = [getattr(config, key, None) for config in (given.get("generation_config"), *configs)]
+    for ids in given.get(key), *defaults:
         if ids is not None:
             return torch.as_tensor(ids, dtype=torch.long, device=CPU).flatten()
     return torch.empty(0, dtype=torch.long, device=CPU)
 
 
-def _implied_mask(model: nn.Module, ids: Tensor) -> Tensor:
-    """As `generate` infers it: by the padding token, unless that also ends a text."""
-    padding = _special(model, "pad")
-    return ~torch.isin(ids, padding[~torch.isin(padding, _special(model, "eos"))])
-
-
 def _inputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Inputs:
-    """`generate` counts positions from the first real token, which a plain call does not."""
+    """`generate` gives the first real token the position 0. A plain call, as RoBERTa's, may not."""
     base = getattr(model, "get_base_model", lambda: model)()
     names = {parameter.name for parameter in parameters_of(base.forward)}
     if "attention_mask" not in names:
@@ -142,6 +147,6 @@ def _inputs(model: nn.Module, ids: Tensor, mask: Tensor) -> Inputs:
         "input_ids" if "input_ids" in names else next(iter(names)): ids,
         "attention_mask": mask,
     }
-    if "position_ids" in names and not mask.all():
+    if "position_ids" in names and (hasattr(base, "generate") or not mask.all()):
         inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
     return inputs

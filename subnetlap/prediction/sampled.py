@@ -23,7 +23,7 @@ from ..posterior.state import FitState
 from ..support import budget
 from ..support.devices import is_out_of_memory, to_float64
 from ..support.randomness import generator
-from .collect import require_same_shape
+from .collect import filled
 from .offsets import Offsets
 from .predictor import CovarianceRoom, Predicted, Wanted
 from .sample_readers import Moments, Samples
@@ -83,9 +83,10 @@ def sample_functions(
             reader_bytes = how.count * session.dtype.itemsize * math.prod(group.layout.shape)
         for samples in sampler.read(group, new, reader_bytes):
             pieces.append(samples.outputs if rng is None else samples.targets(rng))
-            require_same_shape(pieces[0][0], pieces[-1][0])
             del samples  # before the next span's samples are made
-    return torch.cat(pieces, dim=1)
+    if len({piece.shape[2:] for piece in pieces}) == 1:
+        return torch.cat(pieces, dim=1)
+    return filled([piece.transpose(0, 1) for piece in pieces]).transpose(0, 1)
 
 
 class _Sampler:
@@ -160,7 +161,7 @@ class _Sampler:
             if not session.examples_stand_alone(batch, f, session.profile(span.batch)):
                 return None
             centre = session.moved(batch, f) if self.linearised else f
-            chunks.append((batch, f, new(examples, centre)))
+            chunks.append((batch, f, new(examples, examples.without_padding(centre))))
         for offsets in self.offsets:
             for batch, f, reader in chunks:
                 for changes in self._changes(batch, f, offsets, route, width):

@@ -40,6 +40,8 @@ def check_values(name: str, value: object) -> None:
 def as_values(name: str, value: object, *, allow_nan: bool = False) -> Tensor:
     """Read numbers as float64 on the CPU. A single number becomes one example."""
     try:
+        if hasattr(value, "__array__") and not isinstance(value, Tensor):
+            value = np.array(value, dtype=np.float64)  # torch would index a table by its labels
         dtype = None if isinstance(value, Tensor) else torch.float64
         values = torch.as_tensor(value, dtype=dtype, device=CPU).detach().double()
     except (TypeError, ValueError, RuntimeError):

@@ -1,5 +1,7 @@
 """A batch knows its real positions, wherever the model's call has the mask."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -69,5 +71,7 @@ def test_the_mask_lines_up_only_with_a_vector_for_each_token():
     assert torch.equal(real_positions(batch, OutputLayout((3, 6), 1)), MASK.bool())
     by_output = real_positions(batch, OutputLayout((6, 2), None))
     assert torch.equal(by_output, torch.stack([MASK, MASK], dim=2).bool())
+    assert batch.token_axes == ((1,),)
+    batch = replace(batch, token_axes=())  # as if the sizes were equal by chance
     for shape, axis in ((6,), 1), ((6,), None), ((5, 3), 2), ((6, 3), 1), ((6, 3), TOGETHER):
         assert real_positions(batch, OutputLayout(shape, axis)) is None

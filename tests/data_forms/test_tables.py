@@ -246,3 +246,37 @@ def test_a_row_of_a_nameless_fit_lacks_its_batch_axis(shape):
     laplace = sl.fit(nn.Linear(*shape), (frame.to_numpy(), np.zeros((6, shape[1]))), "regression")
     with refused("without a batch axis", r"iloc\[\[row\]\]"):
         laplace.predict(frame.iloc[0])
+
+
+def test_columns_named_by_numbers(p):
+    frame, labels = tables(p)
+    years = frame.set_axis(range(2021, 2026), axis=1)
+    counted = frame.set_axis(range(5), axis=1)
+    for fitted in years, counted:
+        laplace = p.fit((fitted, labels))
+        for x in fitted.iloc[:, ::-1], counted:
+            oracle.assert_matches(laplace.predict(x).mean, p.model(p.x), 1e-6)
+    laplace = p.fit((years, labels))
+    with pytest.warns(sl.SubnetlapWarning, match="2026.*by position"):
+        later = laplace.predict(years.rename(columns=lambda year: year + 1))
+    oracle.assert_matches(later.mean, p.model(p.x), 1e-6)
+    with refused(r"lacks \['2021'\]"):
+        laplace.predict(years.iloc[:, 1:])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a film", ["a", "film"], np.array(["a"]), pd.Series(["a"]), {"text": ["a"]}, [(["a"], [0])]],
+)
+def test_text_is_to_be_tokenised(p, text):
+    with refused("text", "(?i:tokenise)"):
+        p.fit().predict(text)
+
+
+def test_a_folder_is_no_place_to_save(p, tmp_path):
+    for folder in tmp_path, f"{tmp_path}/new/":
+        with refused("is a folder", "Name a file", error=IsADirectoryError):
+            p.fit().save(folder)
+    assert not list(tmp_path.iterdir())
+    with refused("is a folder", error=FileNotFoundError):
+        sl.load(tmp_path, p.model)

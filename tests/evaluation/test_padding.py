@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from torch.nn.functional import pad
 
@@ -44,5 +45,20 @@ def test_more_decoder_padding_is_not_unfamiliar(likelihood, targets):
     data = [(sentences(6), targets)]
     laplace = sl.fit(seeded(Translator()), data, likelihood)
     report = laplace.evaluate(data, unfamiliar=sentences(30))
+    found = [estimate.value for estimate in report.scores["unfamiliar_auroc"].values()]
+    assert found == pytest.approx([0.5] * 3, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["labels", "decoder_input_ids"])
+def test_a_decoder_without_a_mask_is_padded_where_its_tokens_are(name):
+    sizes = {"d_model": 4, "d_kv": 2, "d_ff": 4, "num_layers": 1, "num_heads": 1, "vocab_size": 9}
+    model = seeded(hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0)))
+    inputs, labels = {"input_ids": TOKENS[:8]}, TOKENS[8:16, :3]
+    longer = pad(labels, (0, 5), value=-100)
+    if name == "decoder_input_ids":
+        longer = pad(labels[:, :-1], (1, 5))
+    data = [inputs | {"labels": labels}]
+    laplace = sl.fit(model, data, "classification", sl.select.Named("decoder.final_layer_norm"))
+    report = laplace.evaluate(data, unfamiliar=[inputs | {name: longer}])
     found = [estimate.value for estimate in report.scores["unfamiliar_auroc"].values()]
     assert found == pytest.approx([0.5] * 3, abs=0.02)

@@ -160,8 +160,8 @@ def test_the_joint_covariance_spans_batches(structure, device):
 
 def test_batches_that_cannot_be_joined_are_refused(device):
     laplace = Problem.of(mlp(), "regression", (2, 4), range(20), device).fit()
-    with pytest.raises(sl.SubnetlapError, match="different shapes"):
-        laplace.predict(iter([normal(2, 2, 4), normal(2, 3, 4)]))
+    with pytest.raises(sl.SubnetlapError, match="different numbers of axes"):
+        laplace.predict(iter([normal(2, 2, 4), normal(2, 3, 1, 4)]))
     with pytest.raises(sl.SubnetlapError, match="empty"):
         laplace.predict(iter([]))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...errors import SubnetlapError
 from ...model.layout import OutputLayout
 from ...support.devices import send
+from .absent import among_present, likeliest_and_variance, refuse_bridge
 from .adjustment import FOR_CLASSES, Adjustment
 from .base import Fields, Link
 from .quadrature import Quadrature, logit_root
@@ -116,9 +117,8 @@ class ClassLink(Link, ABC):
         return y.lerp(predicted * y.sum(dim=2, keepdim=True), share)
 
     def output_features(self, f: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._as_logits(f)
-        log_deviation = (logits.var(dim=2, keepdim=True) + _VARIANCE_FLOOR).log() / 2
-        return logits.argmax(dim=2), log_deviation
+        likeliest, variance = likeliest_and_variance(self._as_logits(f))
+        return likeliest, (variance + _VARIANCE_FLOOR).log() / 2
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
         """This and `_count` differ where a logit stands for several classes."""
@@ -145,6 +145,7 @@ class ClassLink(Link, ABC):
         if quadrature.name == "probit":
             log_probs = probit(logits, self._as_logits(covariance.diagonal(dim1=1, dim2=2)))
         elif quadrature.name == "bridge":
+            refuse_bridge(logits)
             log_probs = bridge(logits, covariance)
         return log_probs.unflatten(0, f.shape[:2]), information.unflatten(0, f.shape[:2])
 
@@ -168,10 +169,11 @@ class SoftmaxLink(ClassLink):
         """Their variances add up to the mean variance of a gap between two likely classes."""
         count = self.contrast_count(f.shape[2]) + 1
         contrasts = send(torch.from_numpy(helmert(count) * math.sqrt(2 / (count - 1))), f.device)
-        contrasts = contrasts.expand(*f.shape[:2], -1, -1)
         if count == f.shape[2]:
-            return contrasts
-        classes = f.topk(count, dim=2).indices.unsqueeze(2).expand_as(contrasts)
+            return among_present(contrasts, f)
+        logits, classes = f.topk(count, dim=2)
+        contrasts = among_present(contrasts, logits)
+        classes = classes.unsqueeze(2).expand_as(contrasts)
         return f.new_zeros(*classes.shape[:3], f.shape[2]).scatter_(3, classes, contrasts)
 
     def _as_logits(self, values: Tensor) -> Tensor:
