@@ -52,15 +52,18 @@ class OutputLayout:
             return values.reshape(values.shape[0], *self.shape)
         return values.reshape(values.shape[0], *self.position_shape, -1).movedim(-1, self.axis)
 
-    def absent(self, batch: Batch) -> Tensor | None:
-        """(examples, *shape) booleans on the CPU, true at the classes that are padding.
+    def has_token_classes(self, batch: Batch) -> bool:
+        """Whether the classes are the input's tokens, as where an answer starts in a text."""
+        return self.axis is not None and _runs_over_tokens(batch, self.axis)
 
-        None unless the classes are the input's tokens, as where an answer starts in a text.
-        """
-        real = batch.real if self.axis and _runs_over_tokens(batch, self.axis) else None
-        if real is None:
-            return None
-        return self.unfold((~real.to(CPU)).unsqueeze(1).expand(-1, self.positions, -1))
+    def absent(self, batch: Batch) -> Tensor | None:
+        """(examples, *shape) booleans on the CPU, true at any classes that are padding."""
+        real = batch.real if self.has_token_classes(batch) else None
+        return None if real is None else self.by_class(~real.to(CPU))
+
+    def by_class(self, values: Tensor) -> Tensor:
+        """Repeat values (batch, width) at every position: (batch, *shape)."""
+        return self.unfold(values.unsqueeze(1).expand(-1, self.positions, -1))
 
 
 def with_absent(outputs: Tensor, absent: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..data.batches import UNCOUNTED, Batch, Hints, TokenAxes
 from ..data.forms import ModelAnswers
 from ..data.graphs import as_arguments, attribute, is_uncuttable, lone_graph, seed_rows
+from ..data.padding import MASK
 from ..data.values import length_of
 from ..errors import SubnetlapError, UnsupportedModelError
 from ..support.torch_internals import tree_flatten
@@ -48,7 +49,7 @@ class InputRoles:
     cuttable: set[Hashable] = field(default_factory=set)  # trees of arguments
     casts: dict[Hashable, _Cast] = field(default_factory=dict)  # by `_dtypes`
     axes: dict[Hashable, int] = field(default_factory=dict)  # of a first input that the model took
-    token_axes: dict[Hashable, TokenAxes] = field(default_factory=dict)  # by trees with a mask
+    token_axes: dict[Hashable, TokenAxes] = field(default_factory=dict)  # by trees of arguments
     latest_columns: Orders = field(default_factory=dict)  # as `Columns.latest`
     members_apart: bool = False  # whether one graph of a batch was seen to leave the others alone
 
@@ -121,12 +122,16 @@ class Examiner(ModelAnswers):
         return [name for call in calls for name in input_names(call, parameters)]
 
     def _with_token_axes(self, batch: Batch, sandbox: _LazySandbox) -> Batch:
-        real = None if batch.is_whole or len(batch.leaves) == 1 else batch.real
-        if real is None or real.shape[1] < 2:
+        """Also without a mask, if the model takes one: a served module has only one example."""
+        real = None if len(batch.leaves) == 1 else batch.real
+        if batch.is_whole or (real is None and MASK not in batch.argument_names):
+            return batch
+        tokens = batch.tensors[0] if real is None else real
+        if tokens.ndim < 2 or tokens.shape[1] < 2:
             return batch
         known = self.roles.token_axes
         if batch.tree not in known:
-            known[batch.tree] = token_axes(sandbox(), batch, real.shape[1], self.head_shapes)
+            known[batch.tree] = token_axes(sandbox(), batch, tokens.shape[1], self.head_shapes)
         return replace(batch, token_axes=known[batch.tree])
 
     def _takes_three(self, pair: Batch) -> bool:
