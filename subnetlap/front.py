@@ -1,6 +1,7 @@
 """The two ways to a `Laplace`: `fit` and `load`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from .data.batches import Adapter
 from .errors import check_choice, check_count, check_positive
-from .fitted import fitted_class
+from .fitted import cheaper, fitted_class
 from .fitting.arguments import FitArguments
 from .fitting.known_noise import with_noise
 from .fitting.steps import run_fit
@@ -24,6 +25,7 @@ from .select.adapters import SubnetLike, as_selector
 from .storage import checkpoint
 from .structures.registry import STRUCTURES
 from .subnet import parameter_shapes
+from .support.forecast import forecasting
 from .support.lock import locked
 from .support.memory import DEFAULT_MEMORY_LIMIT, check_limit
 from .support.modes import own_modes
@@ -129,7 +131,8 @@ def fit(
             temperature=check_positive("temperature", temperature),
         )
 
-    with own_modes():
+    advice = partial(cheaper.fit, chose_subnet=subnet is not None, curvature=curvature)
+    with own_modes(), forecasting("fit", advice):
         state, differentiator = run_fit(ranks.together(check_arguments), ranks)
     return Laplace(fitted_class(state)(state, differentiator, progress))
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..support import budget
 from ..support.devices import CPU
+from ..support.forecast import pacing
 from .batches import Batch
 from .streams import progress_bar
 
@@ -78,7 +79,10 @@ class ReplayedStream:
         """Go through them once, under a progress bar with this caption."""
         examples = self.replay.examples
         progress = self.progress if examples else False  # the first pass has the stream's own bar
-        with progress_bar(caption, examples, progress) as bar:
+        done = 0
+        with progress_bar(caption, examples, progress) as bar, pacing(examples or 0) as loop:
             for group in self.replay:
+                loop.at(done, len(group))
                 yield from self.turn(group)
+                done += len(group)
                 bar.update(len(group))

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from ..errors import SubnetlapError, warn
+from ..support.forecast import pacing
 from ..support.lock import released
 from ..support.modes import read_as_the_user
 from .batches import Adapter, Batch, check_finite
@@ -83,7 +84,7 @@ class Stream:
         )
         if not keep_graph:
             batches = (batch.map(Tensor.detach) for batch in batches)
-        return self._groups(batches, caption, allow_empty=False)
+        return self._groups(batches, caption, allow_empty=False, is_single=single is not None)
 
     def has_targets(self) -> bool | None:
         """Whether the data has targets, by its first batch; None if it has no batch.
@@ -113,7 +114,8 @@ class Stream:
         if not self.labelling.is_one_batch(self.data):
             single = self.parser.one_input(self.data, refuse_doubt)
         items = self._input_items(single)
-        return self._groups(starmap(self._unlabelled, items), "Fit", allow_empty=True)
+        batches = starmap(self._unlabelled, items)
+        return self._groups(batches, "Fit", allow_empty=True, is_single=single is not None)
 
     def peek(self) -> Batch | None:
         """The first batch's inputs, unless a look at the data would use it up."""
@@ -242,22 +244,31 @@ class Stream:
         self.model.require_batch_axis(batch)
         return batch
 
-    def _groups(self, batches: Iterator[Batch], caption: str, allow_empty: bool) -> Iterator[Batch]:
+    def _groups(
+        self, batches: Iterator[Batch], caption: str, allow_empty: bool, is_single: bool = False
+    ) -> Iterator[Batch]:
+        def noting_length(batch: Batch) -> Batch:
+            if not loop.total:
+                loop.total = len(batch) if is_single else self.likely_examples(batch)
+            return batch
+
         if self.stop_after is not None:
             batches = truncated(batches, self.data, self.stop_after)
-        groups = regrouped(filter(len, batches), self.chunk_limit)
-        is_empty = True
-        with progress_bar(caption, self.expected_examples(), self.progress) as bar:
+        groups = regrouped(map(noting_length, filter(len, batches)), self.chunk_limit)
+        done = 0
+        bar = progress_bar(caption, self.expected_examples(), self.progress)
+        with bar, pacing(0, "examples") as loop:
             while True:
                 # Handing the model back costs too much to do for each small batch.
                 with released() if self._runs_users_code else nullcontext():
                     group = next(groups, None)
                 if group is None:
                     break
+                loop.at(done, len(group))
                 yield group
-                is_empty = False
+                done += len(group)
                 bar.update(len(group))
-        if is_empty and not allow_empty:
+        if not done and not allow_empty:
             raise empty_data_error()
 
 

@@ -23,6 +23,7 @@ from ..posterior.state import FitState
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
 from ..prediction.sampled import Sampling
+from ..support.forecast import paced
 from ..support.modes import own_modes
 from ..types import Data, Inputs, Numbers
 from .base import PerHead, number_or_tensor
@@ -50,7 +51,7 @@ class Heads(Joined):
     def _each_head(self, views: _Views, work: Callable[[int, SingleOutput], T]) -> list[T]:
         """Do `work` with each head's number and view. An error names its head."""
         results = []
-        for index, view in enumerate(views):
+        for index, view in enumerate(paced(views, "heads")):
             with naming_head(self.form, index):
                 results.append(work(index, view))
         return results

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from ..support.forecast import paced
 from .directions import Directions
 from .rows import Rows
 
@@ -26,6 +27,6 @@ class Chunk:
         """The rows for consecutive ranges of directions; nearly always just one."""
         yield self.first
         step = self.first.directions
-        for start in range(step, len(self.directions), step):
+        for start in paced(range(step, len(self.directions), step)):
             assert self.compute is not None
             yield self.compute(self.directions.narrow(start, start + step))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..support.devices import is_out_of_memory
+from ..support.forecast import pacing
 from ..support.torch_internals import is_failed_view
 from .chunk import Chunk, DirectionChooser
 from .directions import Directions
@@ -32,24 +33,36 @@ def guarded_chunks(
     """The group's examples in order. After a failure, the same ones run under a new plan."""
     plan = planner.plan(group, request, single)
     start = 0
-    while start < len(group):
-        place = slice(start, min(len(group), start + plan.sizes.examples))
-        try:
-            result: GuardedPass | Chunk | Failure = run_guarded(planner, plan, group[place], single)
-            if isinstance(result, GuardedPass):
-                result = result.chunk(place, choose_directions)
-        except RuntimeError as error:
-            size = (place.stop - start, plan.sizes.directions)
-            if not is_out_of_memory(error) or size <= (1, request.multiple):
-                raise
-            result = OutOfMemory(*size)
-        single = None
-        if isinstance(result, Chunk):
-            yield result
-            start = place.stop
-        else:
-            plan = planner.plan_again(group, request, result)
-        del result  # before the next chunk's rows are made
+    with pacing(len(group)) as loop:
+        while start < len(group):
+            place = slice(start, min(len(group), start + plan.sizes.examples))
+            loop.at(start, place.stop - start)
+            result = _chunk_or_failure(planner, plan, group, place, choose_directions, single)
+            single = None
+            if isinstance(result, Chunk):
+                yield result
+                start = place.stop
+            else:
+                plan = planner.plan_again(group, request, result)
+            del result  # before the next chunk's rows are made
+
+
+def _chunk_or_failure(
+    planner: Planner,
+    plan: GroupPlan,
+    group: Batch,
+    place: slice,
+    choose_directions: DirectionChooser,
+    single: SingleExamplePass | None,
+) -> Chunk | Failure:
+    try:
+        result = run_guarded(planner, plan, group[place], single)
+        return result.chunk(place, choose_directions) if isinstance(result, GuardedPass) else result
+    except RuntimeError as error:
+        size = (place.stop - place.start, plan.sizes.directions)
+        if not is_out_of_memory(error) or size <= (1, plan.request.multiple):
+            raise
+        return OutOfMemory(*size)
 
 
 @dataclass(frozen=True, eq=False)

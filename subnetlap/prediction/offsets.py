@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..structures.base import Covariance
 from ..support import budget
+from ..support.forecast import paced
 from ..support.memory import require_memory
 from ..support.randomness import Seed, generator, normal, resolve_seed
 
@@ -52,8 +53,8 @@ class Offsets:
         rng = generator(self._seed)
         device = self._covariance.device
         buffer = torch.empty(length, self._size, dtype=self._dtype, device=device)
-        for start in range(0, self.count, length):
+        for start in paced(range(0, self.count, length)):
             block = buffer[: self.count - start]
-            for draws in block.split(self._at_once):
+            for draws in paced(block.split(self._at_once)):
                 draws.copy_(self._covariance.root_matmul(normal(rng, tuple(draws.shape), device)))
             yield block

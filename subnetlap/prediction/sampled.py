@@ -22,6 +22,7 @@ from ..posterior.linearisation import Linearisation, linearise
 from ..posterior.state import FitState
 from ..support import budget
 from ..support.devices import is_out_of_memory, to_float64
+from ..support.forecast import paced, pacing
 from ..support.randomness import generator
 from .collect import filled
 from .offsets import Offsets
@@ -110,24 +111,26 @@ class _Sampler:
         step, width = self._sizes(group, route)
         most = max(1, budget.SAMPLED_SUMS.of(session.chunk_limit) // reader_bytes)
         start = 0
-        while start < len(group.batch):
-            length = min(step, most) if self.offsets.are_kept else most
-            span = group[start : start + length]
-            try:
-                readers = self._read_span(span, new, route, step, width)
-            except RuntimeError as error:
-                step = min(step, len(span.batch))
-                if not is_out_of_memory(error) or step == width == 1:
-                    raise
-                step = max(1, step // 2)
-                width = max(1, width // 2)
-                continue
-            if readers is None:
-                step = 1
-                continue
-            while readers:
-                yield readers.pop(0)
-            start += length
+        with pacing(len(group.batch)) as loop:
+            while start < len(group.batch):
+                length = min(step, most) if self.offsets.are_kept else most
+                span = group[start : start + length]
+                loop.at(start, len(span.batch))
+                try:
+                    readers = self._read_span(span, new, route, step, width)
+                except RuntimeError as error:
+                    step = min(step, len(span.batch))
+                    if not is_out_of_memory(error) or step == width == 1:
+                        raise
+                    step = max(1, step // 2)
+                    width = max(1, width // 2)
+                    continue
+                if readers is None:
+                    step = 1
+                    continue
+                while readers:
+                    yield readers.pop(0)
+                start += length
 
     def _sizes(self, group: Linearisation, route: Route | None) -> tuple[int, int]:
         """How many examples go through the model at once, and with how many samples."""
@@ -163,7 +166,7 @@ class _Sampler:
             centre = session.moved(batch, f) if self.linearised else f
             chunks.append((batch, f, new(examples, examples.without_padding(centre))))
         for offsets in self.offsets:
-            for batch, f, reader in chunks:
+            for batch, f, reader in paced(chunks):
                 for changes in self._changes(batch, f, offsets, route, width):
                     reader.add(changes)
         return [reader for _, _, reader in chunks]
@@ -174,13 +177,13 @@ class _Sampler:
         """The sampled outputs minus `f`, a few samples at a time. No `route` means the network."""
         session = self.session
         if route is not None:
-            for block in offsets.split(len(offsets) if route is Route.ROWS else width):
+            for block in paced(offsets.split(len(offsets) if route is Route.ROWS else width)):
                 yield session.jvp(batch, block, route)
             return
         if session.shift is not None:
             offsets = offsets + session.shift.to(offsets.dtype)
         fitted = selected_values(session.sandbox, session.parts)
-        for offset in offsets.to(session.device):
+        for offset in paced(offsets.to(session.device).unbind()):
             pairs = zip(fitted, session.parts, strict=True)
             values = [value + offset[part.columns].to(value.device) for value, part in pairs]
             outputs = run_with(session.sandbox, batch, session.parts, values)

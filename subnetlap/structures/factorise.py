@@ -9,10 +9,12 @@ from torch import Tensor
 from ..errors import TooLargeError
 from ..jacobians.products import Weights, grouped_product, kernel, kernel_of_all
 from ..jacobians.rows import Rows
+from ..support.forecast import expect_operation, setting_up
 from ..support.memory import require_memory
 
 _EPS = torch.finfo(torch.float64).eps
 _SMALLEST_PIVOT = 1e-10  # relative to its diagonal entry; below it, ten digits are lost
+_EIGEN_WORK = 4  # products of two such matrices, that take as long as its eigenvectors
 
 # The solvers count their workspace in 32 bits: LAPACK's is 2n² + 6n + 1, and NVIDIA confirms a
 # limit of about 25,000 for cuSOLVER (NVIDIA/CUDALibrarySamples, report 246).
@@ -36,7 +38,10 @@ def cholesky(make: Callable[[], Tensor], ridge: Tensor | float) -> Tensor:
     matrix.diagonal().add_(ridge)
     diagonal = matrix.diagonal().clone()
     status = matrix.new_empty((), dtype=torch.int32)
-    torch.linalg.cholesky_ex(matrix, upper=True, out=(matrix, status))
+    order = len(matrix)
+    expect_operation(f"the factors of a matrix of order {order:,}", order**3 / 6, matrix.device)
+    with setting_up():
+        torch.linalg.cholesky_ex(matrix, upper=True, out=(matrix, status))
     if bool((status == 0) & (matrix.diagonal().square() > _SMALLEST_PIVOT * diagonal).all()):
         return matrix.T  # row-major, with which solves are quicker
     del matrix
@@ -45,10 +50,13 @@ def cholesky(make: Callable[[], Tensor], ridge: Tensor | float) -> Tensor:
 
 def eigen(matrix: Tensor) -> Spectrum:
     """Decompose a positive semi-definite matrix. Eigenvalues that are only rounding become zero."""
-    require_decomposable(matrix.shape[-1], matrix.device)
-    what = f"The eigenvectors of a matrix of order {matrix.shape[-1]:,}"
-    require_memory(3 * matrix.nbytes, matrix.device, what, _WITHOUT_EIGENVECTORS)
-    values, vectors = torch.linalg.eigh(matrix)
+    order = matrix.shape[-1]
+    require_decomposable(order, matrix.device)
+    what = f"eigenvectors of a matrix of order {order:,}"
+    require_memory(3 * matrix.nbytes, matrix.device, f"The {what}", _WITHOUT_EIGENVECTORS)
+    expect_operation(f"the {what}", _EIGEN_WORK * order * matrix.numel(), matrix.device)
+    with setting_up():
+        values, vectors = torch.linalg.eigh(matrix)
     rounding = 4 * _EPS * values.shape[-1] ** 0.5 * values[..., -1:]
     return Spectrum(values * (values > rounding), vectors)
 

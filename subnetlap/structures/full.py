@@ -12,6 +12,7 @@ from ..jacobians.products import grouped_product
 from ..jacobians.rows import Factored, Rows
 from ..subnet import TensorPart
 from ..support.devices import CPU, convert_like, send
+from ..support.forecast import paced
 from ..support.memory import available_bytes, require_memory
 from ..support.saved import Saved
 from . import factorise
@@ -249,7 +250,8 @@ class FullCovariance(Covariance):
 def _slabs(rows: Rows, at_once: int) -> Iterator[Rows]:
     """Whole examples, with at most `at_once` rows where one example has no more."""
     step = max(1, at_once // rows.directions)
-    return (rows.select(slice(start, start + step)) for start in range(0, rows.examples, step))
+    for start in paced(range(0, rows.examples, step)):
+        yield rows.select(slice(start, start + step))
 
 
 def _triangle_rows(panel: Tensor, start: int) -> Iterator[tuple[Tensor, slice]]:

@@ -1,7 +1,8 @@
 """How much memory is left, and refusing work that would not fit."""
 
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import psutil
 import torch
 
 from ..errors import TooLargeError, check_count
-from .devices import float64_device
+from .devices import CPU, float64_device, is_out_of_memory
 
 
 class _DefaultLimit(int):
@@ -17,7 +18,7 @@ class _DefaultLimit(int):
 
 
 DEFAULT_MEMORY_LIMIT: int = _DefaultLimit(2**30)
-_LEAST_ON_A_CARD = 2**26
+_LEAST_FOR_CHUNKS = 2**26
 
 
 class _Cgroup(NamedTuple):
@@ -46,15 +47,17 @@ def check_limit(limit: int) -> int:
 def limit_for_chunks(limit: int, devices: Iterable[torch.device]) -> int:
     """The user's limit, or by default on GPUs up to half of what is free on the fullest one.
 
-    It is a power of two, so that a little more or less room seldom changes chunks and rounding.
+    On the host, the default gives way to a `ulimit`. It is a power of two, so that a little more or
+    less room seldom changes chunks and rounding.
     """
+    if not isinstance(limit, _DefaultLimit):
+        return limit
     cards = set()
     for device in devices:  # lazily, as on a CPU the first weight settles it
-        if not isinstance(limit, _DefaultLimit) or not (device in cards or _has_own_memory(device)):
-            return limit
+        if not (device in cards or _has_own_memory(device)):
+            return min([limit, *map(_half_of, _room_under_ulimits())])
         cards.add(device)
-    half = min(map(available_bytes, cards)) // 2
-    return 2 ** (max(half, _LEAST_ON_A_CARD).bit_length() - 1)
+    return _half_of(min(map(available_bytes, cards)))
 
 
 def available_bytes(device: torch.device) -> int:
@@ -63,7 +66,8 @@ def available_bytes(device: torch.device) -> int:
         module = torch.get_device_module(device)
         cached = module.memory_reserved(device) - module.memory_allocated(device)
         return module.mem_get_info(device)[0] + cached
-    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
+    rooms = psutil.virtual_memory().available, *_room_in_cgroups(), *_room_under_ulimits()
+    return max(0, min(rooms))
 
 
 def require_memory(needed: int, device: torch.device, what: str, cure: str) -> None:
@@ -78,11 +82,41 @@ def require_memory(needed: int, device: torch.device, what: str, cure: str) -> N
         )
 
 
+@contextmanager
+def refusing_exhaustion(call: str) -> Iterator[None]:
+    """Name the cure where the host refuses memory that nothing had counted, such as a model's."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error) or "DefaultCPUAllocator" not in str(error):
+            raise
+        raise TooLargeError(
+            f"{call} ran out of memory, with {available_bytes(CPU) / 1e9:,.1f} GB free on the "
+            "host. Pass shorter or fewer examples, or a lower memory_limit."
+        ) from error
+
+
+def _half_of(room: int) -> int:
+    return 2 ** (max(room // 2, _LEAST_FOR_CHUNKS).bit_length() - 1)
+
+
 def _has_own_memory(device: torch.device) -> bool:
     """A device without float64 leaves its sums to the host, whose memory then bounds the work."""
     if device.type in ("cpu", "meta") or float64_device(device) != device:
         return False
     return hasattr(torch.get_device_module(device), "mem_get_info")
+
+
+def _room_under_ulimits() -> Iterator[int]:
+    """The room under `ulimit -v` and `ulimit -d`, which count what is mapped, used or not."""
+    if sys.platform != "linux":  # other systems do not enforce them
+        return
+    import resource
+
+    for kind, usage in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            yield limit - getattr(psutil.Process().memory_info(), usage)
 
 
 def _room_in_cgroups() -> Iterator[int]:

@@ -14,6 +14,7 @@ from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.isolation import quietly
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
+from ...support.forecast import paced
 from ..directions import Directions
 from ..rows import Dense
 from .functional import run_with, selected_values, traceable
@@ -30,7 +31,7 @@ def forward_rows(
     for part in parts:
         entries = torch.arange(part.count, device=sandbox.constants[part.position].device)
         rows = []
-        for together in entries.split(width):
+        for together in paced(entries.split(width)):
             one_hot = together[:, None] == entries
             rows.append(directions.project(forward_mode(sandbox, batch, [part], [one_hot])[1]))
         blocks[part.position] = Dense(torch.cat(rows, dim=2))

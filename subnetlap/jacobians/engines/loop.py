@@ -15,6 +15,7 @@ from ...model.interceptor import Args, Handler, Kwargs, TorchFunction
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ...support.devices import at_least_float32, widen
+from ...support.forecast import paced
 from ..directions import Directions
 from ..guards.graph import read_graph
 from ..rows import Block, Dense
@@ -34,7 +35,7 @@ def loop_rows(
     replacements, slots = tapped_weights(sandbox, parts)
     rows: dict[int, Tensor] = {}
     with sandbox.weights(replacements):
-        for example in range(len(batch)):
+        for example in paced(range(len(batch))):
             one = slice(example, example + 1)
             outputs = sandbox.run(batch[one])
             read_graph(outputs)  # refuses what even plain autograd gets wrong

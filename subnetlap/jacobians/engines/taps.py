@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...model.isolation import quietly
 from ...support.devices import is_out_of_memory
+from ...support.forecast import paced
 from ..directions import Directions
 from ..outer import joined
 
@@ -106,7 +107,7 @@ def _backward_passes(
         return {index: reading for index, reading in enumerate(readings) if reading is not None}
 
     batched = not create_graph
-    for start in range(0, len(directions), width):
+    for start in paced(range(0, len(directions), width)):
         cotangents = directions.narrow(start, start + width).cotangents(outputs)
         if batched and len(cotangents) > 1:
             readings = try_vmap(backward, cotangents)

@@ -19,6 +19,7 @@ from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.quantisation import quantisation_across_examples
 from ...model.sandbox import Sandbox
 from ...support.devices import CPU
+from ...support.forecast import setting_up
 from ...support.randomness import generator_states, generators_restored
 from ..planning.profile import ForwardProfile, profile_forward
 
@@ -90,6 +91,7 @@ class IndependenceGuard:
         """Check the next chunk: the weights have changed, and the old may have hidden a fault."""
         self._trusted = _USUAL_RATE.every
 
+    @setting_up()
     def spot_check(
         self, sandbox: Sandbox, batch: Batch, outputs: Tensor, profile: ForwardProfile
     ) -> bool:

@@ -14,6 +14,7 @@ from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ...support import budget
 from ...support.devices import at_least_float32
+from ...support.forecast import setting_up
 from ..engines.layerwise import Recording
 from ..guards.agreement import AutogradReference
 from ..guards.faults import Faults, faults_for
@@ -60,6 +61,7 @@ class Planner:
         if findings.by_layer:
             reuse_freed_memory(sandbox.device)
 
+    @setting_up()
     def plan(
         self, group: Batch, request: RowRequest, single: SingleExamplePass | None = None
     ) -> GroupPlan:
@@ -106,6 +108,7 @@ class Planner:
             case OutOfMemory():
                 self._limit //= 2
 
+    @setting_up()
     def profile(self, group: Batch) -> ForwardProfile:
         """What one example of this form needs and gives. Refuses models that mix examples."""
         profiles = self.findings.profiles

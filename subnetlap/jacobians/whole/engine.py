@@ -11,6 +11,7 @@ from torch import Tensor
 from ...data.batches import Batch
 from ...subnet import TensorPart
 from ...support import budget
+from ...support.forecast import pacing
 from ..chunk import Chunk, DirectionChooser
 from ..directions import Directions
 from ..engines.forward import forward_rows
@@ -52,16 +53,18 @@ class WholeEngine:
         independence.spot_check(planner.sandbox, recording.batch, outputs, planner.profile(group))
         sizes = Sizes(recording, planner.parts, request, self.memory_limit, planner.dtype.itemsize)
         maker = _ChunkMaker(self, recording, request, sizes, outputs)
-        for start in range(0, len(group), sizes.chosen_together):
-            place = slice(start, min(len(group), start + sizes.chosen_together))
-            directions = choose(outputs[place].detach(), place)
-            all_fields = receptive_fields(recording, recording.rows[place], directions)
-            done = 0
-            for fields in sizes.pulled_back_together(all_fields):
-                within = slice(done, done + len(fields))
-                in_group = _shifted(within, start)
-                yield from maker.chunks(in_group, fields, directions.examples(within))
-                done = within.stop
+        with pacing(len(group)) as loop:
+            for start in range(0, len(group), sizes.chosen_together):
+                place = slice(start, min(len(group), start + sizes.chosen_together))
+                directions = choose(outputs[place].detach(), place)
+                all_fields = receptive_fields(recording, recording.rows[place], directions)
+                done = 0
+                for fields in sizes.pulled_back_together(all_fields):
+                    loop.at(start + done, len(fields))
+                    within = slice(done, done + len(fields))
+                    in_group = _shifted(within, start)
+                    yield from maker.chunks(in_group, fields, directions.examples(within))
+                    done = within.stop
 
     def record(self, group: Batch, directions: int) -> WholeRecording:
         """Make the forward pass, with each tensor on an engine that is right for it."""
