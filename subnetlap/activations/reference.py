@@ -10,7 +10,8 @@ from .watched import Projections, WatchedLayers
 from .watcher import LARGEST, Activations
 
 _SHRINKAGE = 0.01  # of a layer's covariance, towards a multiple of the identity
-_NEIGHBOUR = 5
+_NEIGHBOURS = 5
+_EMBEDDING_SHRINKAGE = 2.0  # so large that only the strongest directions are damped
 _NEAREST = 1e-4  # square distance, so that a repeated input does not seem extreme
 
 
@@ -22,19 +23,22 @@ class Reference(Constants):
 
     means: Tensor  # (layers, 1, summary width)
     whiteners: Tensor  # (layers, summary width, summary width)
+    embedding_whitener: Tensor  # (embedding width, embedding width)
     directions: Tensor  # (k, embedding width), of length 1
 
     def __init__(self, watched: WatchedLayers, moments: Tensor, embeddings: Tensor) -> None:
         super().__init__()
         self.projections = Projections(watched, moments.device)
         means, whiteners = _means_and_whiteners(watched, moments)
-        self.keep(means=means.unsqueeze(1), whiteners=whiteners, directions=_directions(embeddings))
+        self.keep(means=means.unsqueeze(1), whiteners=whiteners)
+        self.keep(embedding_whitener=_embedding_whitener(embeddings))
+        self.keep(directions=self._directions(embeddings))
 
     def forward(self, activations: Activations) -> Tensor:
         """The log distances (examples, 1 or tokens, layers + 1), in float64.
 
-        Each layer's is the Mahalanobis distance of its summary. The last is that to the fifth
-        nearest training embedding, by direction (Sun et al., 2022).
+        Each layer's is the Mahalanobis distance of its summary. The last is the mean of those to
+        the five nearest training embeddings, by direction (Sun et al., 2022).
         """
         rows = activations.flat()
         row_elements = 16 * (self.directions.shape[0] + 2 * self.means.numel())
@@ -47,11 +51,15 @@ class Reference(Constants):
         centred = to_float64(summaries).to(self.means.device).transpose(0, 1) - self.means
         by_layer = (centred @ self.whiteners).square().sum(dim=2).log1p().T
 
-        cosines = _directions(embeddings).to(self.means.device) @ self.directions.T
-        rank = min(_NEIGHBOUR, self.directions.shape[0])
-        squares = 2 - 2 * cosines.topk(rank, dim=1).values[:, -1:]
-        to_neighbour = (squares.clamp(min=0) + _NEAREST).log() / 2
-        return torch.cat([by_layer, to_neighbour], dim=1)
+        cosines = self._directions(embeddings) @ self.directions.T
+        count = min(_NEIGHBOURS, self.directions.shape[0])
+        squares = 2 - 2 * cosines.topk(count, dim=1).values
+        to_neighbours = (squares.clamp(min=0) + _NEAREST).log().mean(dim=1, keepdim=True) / 2
+        return torch.cat([by_layer, to_neighbours], dim=1)
+
+    def _directions(self, embeddings: Tensor) -> Tensor:
+        whitened = _known(embeddings).to(self.means.device) @ self.embedding_whitener
+        return whitened / (whitened.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()
 
 
 def _means_and_whiteners(watched: WatchedLayers, moments: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,6 +79,15 @@ def _means_and_whiteners(watched: WatchedLayers, moments: Tensor) -> tuple[Tenso
     return means, vectors / deviations.unsqueeze(1) * is_reached
 
 
-def _directions(embeddings: Tensor) -> Tensor:
-    embeddings = to_float64(embeddings.masked_fill(embeddings.isnan(), 0))
-    return embeddings / (embeddings.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()
+def _embedding_whitener(embeddings: Tensor) -> Tensor:
+    """The strongest directions only tell the known classes apart, and would drown all others."""
+    rows = _known(embeddings)
+    second_moment = rows.T @ rows / len(rows)
+    floor = _EMBEDDING_SHRINKAGE * second_moment.diagonal().mean() + 1e-30
+    values, vectors = torch.linalg.eigh(second_moment)
+    return vectors / (values.clamp(min=0) + floor).sqrt()
+
+
+def _known(embeddings: Tensor) -> Tensor:
+    """In float64, with zeros where the layer was not reached."""
+    return to_float64(embeddings.masked_fill(embeddings.isnan(), 0))

@@ -1,4 +1,8 @@
-"""The scores that read an input's distances from the training data's activations."""
+"""The scores that read an input's distances from the training data's activations.
+
+For classes, the neighbours weigh most: a shift that they see is likely to do harm, while the
+layers also see many that the network copes with. docs/results.md says how the weights were chosen.
+"""
 
 import torch
 from torch import Tensor
@@ -27,8 +31,32 @@ class Neighbours(Score):
         return features.for_each_row(features.distances[:, -1])
 
 
+class LayerDistances(Score):
+    """How far the layers' inputs are from the training data's, on average. It sees corruptions.
+
+    A layer counts by its depth, as what the network has undone by then does no harm.
+    """
+
+    name = "layer_distances"
+    reads_variances = False
+
+    @classmethod
+    def applies(cls, features: NoveltyFeatures) -> bool:
+        return features.distances is not None
+
+    @classmethod
+    def weight(cls, features: NoveltyFeatures) -> float:
+        return 2 / 3 if features.has_classes else 0.5
+
+    def forward(self, features: NoveltyFeatures) -> Tensor:
+        assert features.distances is not None
+        by_layer = features.distances[:, :-1]
+        depths = torch.ones_like(by_layer).cumsum(dim=1)
+        return features.for_each_row((by_layer * depths).sum(dim=1) / depths.sum(dim=1))
+
+
 class ActivationProfile(ProfileDistance):
-    """How unusual the layers' distances are together, beside the outputs. It sees corruptions.
+    """How unusual the layers' distances are together, beside the outputs.
 
     Blur and low contrast lower some of those distances, so both directions count.
     """
@@ -42,7 +70,7 @@ class ActivationProfile(ProfileDistance):
 
     @classmethod
     def weight(cls, features: NoveltyFeatures) -> float:
-        return 1.0 if features.has_classes else 0.5
+        return 1 / 3 if features.has_classes else 0.5
 
     def profiles(self, features: NoveltyFeatures) -> Profiles:
         assert features.distances is not None

@@ -1,6 +1,6 @@
 """Every score by name. A score stays here for as long as a file may name it."""
 
-from .activations import ActivationProfile, Neighbours
+from .activations import ActivationProfile, LayerDistances, Neighbours
 from .base import Score
 from .layers import AllLayerInputs, LastLayerInputs
 from .profile import LayerProfile, VarianceProfile
@@ -14,6 +14,7 @@ SCORES: dict[str, type[Score]] = {
     AllLayerInputs.name: AllLayerInputs,
     ActivationProfile.name: ActivationProfile,
     Neighbours.name: Neighbours,
+    LayerDistances.name: LayerDistances,
 }
 
 # The scores of a file that names none, by their number.

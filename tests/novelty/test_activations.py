@@ -38,9 +38,12 @@ def mahalanobis(train, new):
     return (centred @ covariance.inverse() * centred).sum(dim=1).log1p()
 
 
-def fifth_neighbour(train, new):
-    distances = torch.cdist(F.normalize(new), F.normalize(train)).sort().values[:, 4]
-    return (distances.square() + 1e-4).log() / 2
+def five_neighbours(train, new):
+    moment = train.T @ train / len(train)
+    moment = moment + 2 * moment.diagonal().mean() * torch.eye(len(moment))
+    whitener = torch.linalg.cholesky(moment.inverse())
+    distances = torch.cdist(F.normalize(new @ whitener), F.normalize(train @ whitener))
+    return (distances.sort().values[:, :5].square() + 1e-4).log().mean(dim=1) / 2
 
 
 def kept(laplace, tmp_path):
@@ -61,7 +64,7 @@ def test_of_a_convolution_and_a_linear_whichever_weights_are_taken(subnet, monke
 
     features = model[:3](x).detach(), model[:3](new).detach()
     columns = mahalanobis(channels(x), channels(new)), mahalanobis(*features)
-    wanted = torch.stack([*columns, fifth_neighbour(*features)], dim=1)
+    wanted = torch.stack([*columns, five_neighbours(*features)], dim=1)
     torch.testing.assert_close(distances_of(laplace, new, monkeypatch), wanted, rtol=0, atol=1e-4)
 
 
@@ -73,7 +76,7 @@ def test_a_tagger_has_them_for_each_token_that_counts(monkeypatch):
     new = torch.randn(2, 7, 4).double()
     inputs = x[y >= 0], new.flatten(0, 1)
     features = [model.body(each).tanh().detach() for each in inputs]
-    columns = mahalanobis(*inputs), mahalanobis(*features), fifth_neighbour(*features)
+    columns = mahalanobis(*inputs), mahalanobis(*features), five_neighbours(*features)
     found = distances_of(laplace, new, monkeypatch)
     torch.testing.assert_close(found, torch.stack(columns, dim=1), rtol=0, atol=1e-4)
 
@@ -119,6 +122,27 @@ def test_wide_layers_are_projected_and_still_see_another_cluster():
     laplace = laplace.calibrate(labelled(draw(150, [0, 1, 2])))
     usual, new = (laplace.predict(draw(100, each)).novelty for each in ([0, 1, 2], [3]))
     assert abs(usual.mean()) < 0.5 and new.quantile(0.1) > usual.quantile(0.9)
+
+
+@pytest.mark.parametrize("likelihood", ["classification", "bernoulli"])
+@pytest.mark.parametrize("tokens", [(), (4,)], ids=["flat", "tagger"])
+def test_it_sees_a_new_class_and_a_corruption(likelihood, tokens):
+    model = nn.Sequential(nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 3))
+    centres = 3 * torch.randn(4, 12)
+
+    def draw(count, classes=(0, 1, 2)):
+        chosen = torch.tensor(classes)[torch.randint(len(classes), (count, *tokens))]
+        return centres[chosen] + torch.randn(count, *tokens, 12)
+
+    def with_labels(x):
+        if likelihood == "bernoulli":
+            return [(x, torch.bernoulli(model(x).detach().sigmoid()))]
+        return [(x, torch.distributions.Categorical(logits=model(x)).sample())]
+
+    laplace = sl.fit(model, with_labels(draw(150)), likelihood).calibrate(with_labels(draw(150)))
+    usual = laplace.predict(draw(100)).novelty.flatten()
+    for strange in draw(50, [3]), 3 * draw(50):  # the second keeps its direction
+        assert sl.metrics.ood_auroc(usual, laplace.predict(strange).novelty.flatten()) > 0.9
 
 
 class SortsByLength(nn.Module):
