@@ -32,13 +32,32 @@ def test_weights_on_classes_do_not_bend_the_probabilities(name, weighted):
     assert abs(found - plain) < 0.015
 
 
-def test_a_masked_class_stays_impossible():
-    mask = torch.tensor([0, 0, -1e9], dtype=torch.float64)
+@pytest.mark.parametrize("mask", [[0, 0, -1e9], [0, 0, -9e15], [0, -1e9, -1e9]])
+def test_a_masked_class_stays_impossible(mask):
+    mask = torch.tensor(mask, dtype=torch.float64)
     model = Net(lambda self, x: self.net(x) + mask, net=mlp())
     train, held = (labelled(model, "classification", 90, seed) for seed in (0, 2))
     probs = sl.fit(model, train, "classification").calibrate(held).predict(30 * normal(9, 4)).probs
-    assert probs[:, 2].max() < 1e-30
+    assert probs[:, mask < 0].max() < 1e-30
     assert_matches(probs.sum(dim=1), torch.ones(9))
+
+
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [
+        ("classification", nn.Identity),
+        ("classification", nn.LogSoftmax),
+        ("bernoulli", nn.Identity),
+    ],
+)
+def test_a_raw_unix_time_makes_it_no_surer_than_a_large_feature(name, last):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3), last(dim=1)).double()
+    train, held = (labelled(model, name, 150, seed) for seed in (0, 2))
+    laplace = sl.fit(model, train, name).calibrate(held)
+    large, huge = (laplace.predict(size * torch.eye(4).double()) for size in (1e3, 1.7e9))
+    assert (huge.entropy > large.entropy - 0.05).all()
+    assert huge.entropy.min() > 0.3
 
 
 def test_the_data_of_the_fit_is_noticed():

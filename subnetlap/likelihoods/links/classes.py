@@ -19,8 +19,11 @@ from .softmax import average_softmax, bridge, entropy_of, mean_softmax, probit
 
 _VARIANCE_FLOOR = 0.01  # of the logits' variance, as a feature for novelty
 _MOST_HEAT = 1e3  # above it, rounding could tie the likeliest class with another
+_SAFE_LEAD = 100  # of the largest logit; the heat may grow with any larger one
 _MOST_UNIFORM = 0.9
 _MASKED_GAP = 1e8  # a logit this far below the largest was masked, and its class stays impossible
+_HUGE_LEAD = 1e5  # from which on a gap may be a huge input's doing
+_INFINITE_GAP = 1e30
 _CONTRASTED_CLASSES = 10
 
 
@@ -101,12 +104,15 @@ class ClassLink(Link, ABC):
         logits = self._as_logits(f)
         alarm = by.alarm(novelty)
         heat = (1 + math.pi / 8 * by.scale**2 * spread[..., 0].clamp(min=0)).sqrt() * (1 + alarm)
-        log_probs = self._log_softmax(logits * (by.scale / heat.clamp(max=_MOST_HEAT)))
+        top = logits.detach().topk(min(2, logits.shape[2]), dim=2).values
+        lead = top[..., :1] - top[..., -1:]
+        heat = heat.minimum(_MOST_HEAT * (lead / _SAFE_LEAD).clamp(min=1))
+        log_probs = self._log_softmax(logits * (by.scale / heat))
         if not by.strength:
             return log_probs
         # No temperature bounds the loss of a logit that is far off. A uniform share does.
         uniform = (alarm / 4).clamp(1e-300, _MOST_UNIFORM)
-        possible = logits > logits.amax(dim=2, keepdim=True) - _MASKED_GAP
+        possible = logits > top[..., :1] - _masked_gap(lead)
         shares = (uniform / self._count(possible).clamp(min=1)).log()
         return (log_probs + (-uniform).log1p()).logaddexp(shares.where(possible, -1e30))
 
@@ -200,6 +206,16 @@ class SigmoidLink(ClassLink):
             raise SubnetlapError('link="bridge" needs a softmax; use the default link.')
         least = 1e-30 if torch.compiler.is_compiling() else 1e-300  # ONNX may round it to float32
         return self._as_logits(covariance[:, 0].clamp(min=least).sqrt()).unsqueeze(2)
+
+
+def _masked_gap(lead: Tensor) -> Tensor:
+    """How far below the largest logit a masked one lies, given the `lead` over the runner-up.
+
+    A huge input parts all the logits. A mask leaves two close, or else is a power of ten.
+    """
+    decades = lead.clamp(min=1).log() / math.log(10)
+    may_be_masked = (lead < _HUGE_LEAD) | ((decades - decades.round()).abs() < 1e-5)
+    return torch.full_like(lead, _INFINITE_GAP).masked_fill(may_be_masked, _MASKED_GAP)
 
 
 def _class_fields(log_probs: Tensor, information: Tensor, layout: OutputLayout) -> Fields:
