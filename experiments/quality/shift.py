@@ -1,49 +1,53 @@
-"""`Laplace.calibrate` beside its rivals on five networks: clean, shifted and unfamiliar inputs.
+"""`Laplace.calibrate` beside its rivals on six networks: clean, shifted and unfamiliar inputs.
 
-The three small networks need --data. ResNet-20 also needs --cifar, and DistilBERT --sentences.
+The four small networks need --data. ResNet-20 also needs --cifar, and DistilBERT --sentences.
 """
 
 import argparse
 import operator
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 import subnetlap as sl
-from experiments.quality.shift_methods import HOTTEST, OURS, SCALED, Method, methods
-from experiments.quality.shift_tasks import ANGLES, NETWORKS, SMALL, Task, tasks
+from experiments.quality.shift_methods import HOTTEST, ONE_PASS, OURS, SCALED, Method, methods
+from experiments.quality.shift_tasks import ANGLES, FEWER_CLASSES, NETWORKS, SMALL, Task, tasks
 from experiments.shared import command
-from experiments.shared.corruptions import CORRUPTIONS
+from experiments.shared.corruptions import CORRUPTIONS, MILD_SHIFTS
 from experiments.shared.datasets import labels
 from experiments.shared.tables import table
 
 ACCURACY = "Accuracy"
 CLEAN = "Clean NLL"
 SHIFTED = "Shifted NLL"
+WORST = "Worst shift's NLL / temperature scaling's"
 CALIBRATION = "Shifted calibration error"
-AUROC = "AUROC on other data"
+NEW_CLASSES = "AUROC on new classes"
+FAR = "AUROC on far data"
 TURNS = [f"{angle}°" for angle in ANGLES]
-# Each is scored by the mean NLL of its shifts.
-GROUPS = {"rotations": TURNS, "corruptions": list(CORRUPTIONS)}
+PLOTTED = (OURS, SCALED, HOTTEST, ONE_PASS, "Ensemble of 5", "laplace-torch default")
+_CIFAR = "holds images.tar.gz, other_classes.tar.gz and cifar10_resnet20.pt"
 
-Runs = dict[str, list[dict[str, float]]]  # by method, each seed's scores by name
+Scores = dict[str, float]  # by name; a shift's name has its NLL
+Runs = dict[str, list[Scores]]  # by method, each seed's
 Results = dict[str, Runs]  # by network
 
 
-def score(method: Method, task: Task) -> dict[str, float]:
-    """Return the scores that this method and task allow, by name."""
+def score(method: Method, task: Task) -> Scores:
+    """Return the scores that this method and task allow."""
     clean = method(task.clean)
-    scores = {AUROC: sl.metrics.ood_auroc(clean.novelty, method(task.unfamiliar).novelty)}
+    scores = {}
+    for name, data in (FAR, task.far), (NEW_CLASSES, task.new_classes):
+        if data is not None:
+            scores[name] = sl.metrics.ood_auroc(clean.novelty, method(data).novelty)
     if clean.probs is None:
         return scores
     shifted = {name: (method(data).probs, labels(data)) for name, data in task.shifted.items()}
     nlls = {name: sl.metrics.nll(*pair) for name, pair in shifted.items()}
-    for name, kinds in {SHIFTED: list(nlls), **GROUPS}.items():
-        if nlls.keys() >= set(kinds):
-            scores[name] = statistics.fmean(nlls[kind] for kind in kinds)
+    scores[SHIFTED] = statistics.fmean(nlls.values())
     errors = [sl.metrics.calibration_error(*pair) for pair in shifted.values()]
     scores[CALIBRATION] = statistics.fmean(errors)
     y = labels(task.clean)
@@ -52,44 +56,51 @@ def score(method: Method, task: Task) -> dict[str, float]:
     return scores | nlls
 
 
-def score_all(
-    methods_for: Callable[[Task], dict[str, Method]], options: argparse.Namespace, ensemble: int
-) -> Results:
-    """Score the methods on every network and seed that the options ask for."""
-    results = {}
-    for network in options.networks:
-        runs = results[network] = defaultdict(list)
-        for task in tasks(network, options, ensemble):
-            for name, method in methods_for(task).items():
-                runs[name].append(score(method, task))
-        command.note(score_tables({network: runs}, [CLEAN, SHIFTED, AUROC]))
-    return results
+def score_network(network: str, options: argparse.Namespace) -> Runs:
+    """Score every method on each of the network's seeds."""
+    runs = defaultdict(list)
+    for task in tasks(network, options, ensemble=5):
+        prepared = methods(task, options.quick)
+        by_method = {name: score(method, task) for name, method in prepared.items()}
+        scaled = by_method[SCALED]
+        for name, scores in by_method.items():
+            if SHIFTED in scores:
+                scores[WORST] = max(scores[shift] / scaled[shift] for shift in task.shifted)
+            runs[name].append(scores)
+    return runs
 
 
-def score_tables(results: Results, keys: Iterable[str]) -> str:
-    """Format a table for each named score, with its mean by method and network."""
+def tables(results: Results) -> str:
+    """Format each score's mean by method and network, and then ours against two rivals."""
     names = dict.fromkeys(method for runs in results.values() for method in runs)
     blocks = []
-    for key in keys:
+    for key in ACCURACY, CLEAN, SHIFTED, WORST, CALIBRATION, FAR, NEW_CLASSES:
         cells = {name: [_by_seed(runs, name, key) for runs in results.values()] for name in names}
         blocks.append(_table_of_means(key, results, cells))
-    return "\n\n".join(blocks)
+    return "\n\n".join([*blocks, _shift_by_shift(results), _seed_by_seed(results)])
 
 
-def _comparisons(results: Results) -> str:
-    """Format ours against the temperatures: shift by shift, and seed by seed."""
+def _shift_by_shift(results: Results) -> str:
     ratios = {
-        kind: [_against(runs, HOTTEST, kind, operator.truediv) for runs in results.values()]
-        for kind in [SHIFTED, *GROUPS, *TURNS, *CORRUPTIONS]
+        shift: [_against(runs, SCALED, shift, operator.truediv) for runs in results.values()]
+        for shift in [*TURNS, *CORRUPTIONS, *MILD_SHIFTS]
     }
-    by_shift = _table_of_means("Ours / the hottest temperature's", results, ratios)
-    excess_row = ["Clean NLL − temperature scaling's"]
-    ratio_row = ["Shifted NLL / hottest's"]
-    for runs, by_seed in zip(results.values(), ratios[SHIFTED], strict=True):
-        excesses = _against(runs, SCALED, CLEAN, operator.sub)
-        excess_row.append(" ".join(f"{excess:+.3f}" for excess in excesses))
-        ratio_row.append(" ".join(f"{ratio:.3f}" for ratio in by_seed))
-    return by_shift + "\n\n" + table(["Seed by seed", *results], [excess_row, ratio_row])
+    return _table_of_means("Our NLL / temperature scaling's", results, ratios)
+
+
+def _seed_by_seed(results: Results) -> str:
+    excesses = ["Clean NLL less temperature scaling's"]
+    ratios = ["Shifted NLL / the one-pass rival's"]
+    worst = [WORST]
+    for runs in results.values():
+        excesses.append(_listed(_against(runs, SCALED, CLEAN, operator.sub)))
+        ratios.append(_listed(_against(runs, ONE_PASS, SHIFTED, operator.truediv)))
+        worst.append(_listed(_by_seed(runs, OURS, WORST)))
+    return table(["Ours, seed by seed", *results], [excesses, ratios, worst])
+
+
+def _listed(values: list[float]) -> str:
+    return ", ".join(f"{value:.3f}" for value in values)
 
 
 def _by_seed(runs: Runs, method: str, key: str) -> list[float]:
@@ -113,12 +124,12 @@ def _mean(values: list[float]) -> str:
 def draw(results: Results) -> Figure:
     """Plot each method's NLL against the angle, for the networks that see images."""
     turned = {name: runs for name, runs in results.items() if TURNS[0] in runs[OURS][0]}
-    figure, axes = command.panels(1, max(1, len(turned)), (12, 3.6), sharey=True)
+    figure, axes = command.panels(1, max(1, len(turned)), (14, 3.6), sharey=True)
     for ax, (name, runs) in zip(axes, turned.items(), strict=False):
         curves = {
             method: [[scores[key] for key in (CLEAN, *TURNS)] for scores in runs[method]]
-            for method in [OURS, *runs]
-            if CLEAN in runs[method][0]
+            for method in PLOTTED
+            if method in runs
         }
         sl.plot.metric_against_shift((0, *ANGLES), curves, shift="rotation in degrees", ax=ax)
         ax.set_title(name)
@@ -129,21 +140,23 @@ def draw(results: Results) -> Figure:
 
 def experiment(options: argparse.Namespace) -> tuple[str, Figure]:
     """Score ours and its rivals, an ensemble of five among them."""
-    results = score_all(lambda task: methods(task, options.quick), options, ensemble=5)
-    scores = score_tables(results, [ACCURACY, CLEAN, SHIFTED, CALIBRATION, AUROC])
-    return f"{scores}\n\n{_comparisons(results)}", draw(results)
+    results = {}
+    for network in options.networks:
+        results[network] = score_network(network, options)
+        command.note(tables({network: results[network]}))
+    return tables(results), draw(results)
 
 
 def parse(description: str | None, arguments: Sequence[str] | None) -> argparse.Namespace:
     """Read the options of an experiment on these networks."""
     parser = command.parser(description, command.FASHION)
     folder = {"type": Path, "metavar": "FOLDER"}
-    parser.add_argument("--cifar", **folder, help="holds images.tar.gz and cifar10_resnet20.pt")
+    parser.add_argument("--cifar", **folder, help=_CIFAR)
     parser.add_argument("--sentences", **folder, help=command.SENTENCES)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, help="all that have their data")
     parser.add_argument("--seeds", type=int, default=3, help="of each small network")
     options = parser.parse_args(arguments)
-    available = list(SMALL)
+    available = [*SMALL, FEWER_CLASSES]
     if options.cifar:
         available.append("ResNet-20")
     if options.sentences:

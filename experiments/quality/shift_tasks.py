@@ -1,4 +1,4 @@
-"""The five networks of the shift experiment, each with its data.
+"""The networks of the shift experiment, each with its data.
 
 The method was settled on other seeds, other shifts, and the test examples that are skipped here.
 """
@@ -6,7 +6,7 @@ The method was settled on other seeds, other shifts, and the test examples that 
 import argparse
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from experiments.shared import datasets, hub, models, training
-from experiments.shared.corruptions import CORRUPTIONS, rotated
+from experiments.shared.corruptions import CORRUPTIONS, MILD_SHIFTS, rotated
 from experiments.shared.datasets import Batches, DataError, Examples, Splits
 
 ANGLES = (15, 30, 45, 60, 90, 180)
@@ -23,7 +23,9 @@ SMALL = {  # with the epochs that each trains for
     "MLP": (models.relu_mlp, 30),
     "ResNet-8": (models.resnet8, 10),
 }
-NETWORKS = (*SMALL, "ResNet-20", "DistilBERT")
+FEWER_CLASSES = "conv, 8 classes"  # It never sees the last two: bags and ankle boots.
+NETWORKS = (*SMALL, FEWER_CLASSES, "ResNet-20", "DistilBERT")
+_KNOWN_CLASSES = 8
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,10 @@ class Task:
     validation: Batches
     clean: Batches
     shifted: dict[str, Batches]
-    unfamiliar: Batches
+    far: Batches  # of another kind altogether
+    new_classes: Batches | None = None  # of the same kind, but of no class that it knows
     ensemble: Sequence[nn.Module] = ()
+    is_tiny: bool = False  # so that a posterior over all its layers is soon tried too
 
     @property
     def last_layer(self) -> nn.Linear:
@@ -48,6 +52,8 @@ def tasks(name: str, options: argparse.Namespace, ensemble: int) -> Iterator[Tas
     """Yield the named network's task for each seed. Only the small ones have several."""
     if name in SMALL:
         yield from _fashion(name, options, ensemble)
+    elif name == FEWER_CLASSES:
+        yield _fewer_classes(options)
     elif name == "ResNet-20":
         yield _cifar(options.cifar, options.quick)
     else:
@@ -55,21 +61,38 @@ def tasks(name: str, options: argparse.Namespace, ensemble: int) -> Iterator[Tas
 
 
 def _fashion(name: str, options: argparse.Namespace, ensemble: int) -> Iterator[Task]:
-    """The runs share one ensemble, whose first members are the runs' own networks."""
-    build, epochs = SMALL[name]
-    counts = (10_000, 2000)
-    seeds = options.seeds
-    if options.quick:
-        epochs = seeds = 1
-        counts = (60, 30)
-    data = datasets.fashion_splits(options.data, *counts)
+    """The ensemble's first members are the runs' own networks. It goes with the first run."""
+    data = _fashion_splits(options)
+    seeds = 1 if options.quick else options.seeds
     members = [
-        training.classifier(build, data.train, epochs, seed, options.out)[0]
-        for seed in range(options.seed, options.seed + max(ensemble, seeds))
+        _trained(name, data.train, options.seed + number, options)
+        for number in range(max(ensemble, seeds))
     ]
-    count = 10 if options.quick else 500
     for model in members[:seeds]:
-        yield _images(model, data, datasets.framed_digits(), count, members[:ensemble])
+        task = _images(model, data, datasets.framed_digits(), count=10 if options.quick else 500)
+        others = members[:ensemble] if model is members[0] else ()
+        yield replace(task, ensemble=others, is_tiny=name != "ResNet-8")
+
+
+def _fewer_classes(options: argparse.Namespace) -> Task:
+    whole = _fashion_splits(options)
+    data = Splits(*(part.rows(part.y < _KNOWN_CLASSES) for part in whole))
+    model = _trained("conv", data.train, options.seed, options)
+    task = _images(model, data, datasets.framed_digits(), count=10 if options.quick else 500)
+    new_classes = whole.test.rows(whole.test.y >= _KNOWN_CLASSES)
+    return replace(task, new_classes=new_classes.batches(), is_tiny=True)
+
+
+def _fashion_splits(options: argparse.Namespace) -> Splits:
+    if options.quick:
+        return datasets.fashion_splits(options.data, train=60, held_out=30)
+    return datasets.fashion_splits(options.data, train=10_000, held_out=2000)
+
+
+def _trained(name: str, data: Examples, seed: int, options: argparse.Namespace) -> nn.Module:
+    build, epochs = SMALL[name]
+    model, _ = training.classifier(build, data, 1 if options.quick else epochs, seed, options.out)
+    return model
 
 
 class _Normalised(nn.Module):
@@ -93,20 +116,20 @@ def _cifar(folder: Path, quick: bool) -> Task:
         parts = [slice(20), slice(12), slice(12, 16)]
     data = Splits(train.rows(parts[0]), test.rows(parts[1]), test.rows(parts[2]))
     digits = datasets.digits(side=32).x.expand(-1, 3, -1, -1)
-    return _images(model, data, digits, 2 if quick else 250)
+    new_classes = datasets.images_by_class(folder / "other_classes.tar.gz")
+    task = _images(model, data, digits, count=2 if quick else 250)
+    return replace(task, new_classes=new_classes.rows(slice(4 if quick else 500)).batches())
 
 
-def _images(
-    model: nn.Module, data: Splits, other: Tensor, count: int, ensemble: Sequence[nn.Module] = ()
-) -> Task:
+def _images(model: nn.Module, data: Splits, far: Tensor, count: int) -> Task:
     """Each shift takes the next `count` test images, going round."""
-    shifts = {f"{angle}°": partial(rotated, degrees=angle) for angle in ANGLES} | CORRUPTIONS
+    turns = {f"{angle}°": partial(rotated, degrees=angle) for angle in ANGLES}
     shifted = {}
-    for number, (name, shift) in enumerate(shifts.items()):
+    for number, (name, shift) in enumerate((turns | CORRUPTIONS | MILD_SHIFTS).items()):
         x, y = data.test.rows((torch.arange(count) + number * count) % len(data.test.y))
         shifted[name] = Examples(shift(x), y).batches()
-    unfamiliar = Examples(other[:count], torch.zeros(count, dtype=torch.long)).batches()
-    return Task(model, *(part.batches() for part in data), shifted, unfamiliar, ensemble)
+    far_examples = Examples(far[:count], torch.zeros(count, dtype=torch.long))
+    return Task(model, *(part.batches() for part in data), shifted, far_examples.batches())
 
 
 def _text(folder: Path, quick: bool) -> Task:
@@ -125,5 +148,5 @@ def _text(folder: Path, quick: bool) -> Task:
         validation=batches("stsa.binary.dev", 0, 600),
         clean=batches("stsa.binary.test", 400, 500),
         shifted={"product reviews": batches("custrev.all", 600, 600)},
-        unfamiliar=batches("TREC.test.all", 150, 200),
+        far=batches("TREC.test.all", 150, 200),
     )

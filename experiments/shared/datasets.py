@@ -138,28 +138,15 @@ def framed_digits() -> Tensor:
 
 def cifar10(archive: Path) -> tuple[Examples, Examples]:
     """Read the training and test sets, shuffled, from a tar of `{train,test}/CLASS/NAME.jpg`."""
-    from PIL import Image
+    images = _read_images(archive)
+    return _labelled_by_folder(images, "train/", archive), _labelled_by_folder(
+        images, "test/", archive
+    )
 
-    images: dict[str, Tensor] = {}
-    try:
-        with tarfile.open(fileobj=io.BytesIO(_read_bytes(archive))) as files:
-            for member in files:
-                file = files.extractfile(member)
-                if file:
-                    images[member.name] = torch.tensor(np.array(Image.open(file).convert("RGB")))
-    except (OSError, tarfile.TarError) as error:
-        raise DataError(f"{archive} is not a tar file of images: {error}.") from error
 
-    def part(prefix: str) -> Examples:
-        names = sorted(name for name in images if name.startswith(prefix))
-        if not names:
-            raise DataError(f"{archive} has no images under {prefix}.")
-        classes = sorted({name.split("/")[1] for name in names})
-        x = torch.stack([images[name] for name in names]).permute(0, 3, 1, 2).contiguous() / 255
-        y = torch.tensor([classes.index(name.split("/")[1]) for name in names])
-        return Examples(x, y).rows(_fixed_order(len(y)))
-
-    return part("train/"), part("test/")
+def images_by_class(archive: Path) -> Examples:
+    """Read images of one size, shuffled, from a tar of `CLASS/NAME.jpg`."""
+    return _labelled_by_folder(_read_images(archive), "", archive)
 
 
 def sentences(path: Path, shuffled: bool = True) -> Sentences:
@@ -177,6 +164,33 @@ def sentences(path: Path, shuffled: bool = True) -> Sentences:
 
 def _fixed_order(count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+
+
+def _read_images(archive: Path) -> dict[str, Tensor]:
+    """Give each image's bytes (h, w, 3), by its name in the archive."""
+    from PIL import Image
+
+    images = {}
+    try:
+        with tarfile.open(fileobj=io.BytesIO(_read_bytes(archive))) as files:
+            for member in files:
+                file = files.extractfile(member)
+                if file:
+                    images[member.name] = torch.tensor(np.array(Image.open(file).convert("RGB")))
+    except (OSError, tarfile.TarError) as error:
+        raise DataError(f"{archive} is not a tar file of images: {error}.") from error
+    return images
+
+
+def _labelled_by_folder(images: dict[str, Tensor], prefix: str, archive: Path) -> Examples:
+    names = sorted(name for name in images if name.startswith(prefix))
+    if not names:
+        raise DataError(f"{archive} has no images under {prefix or 'any folder'}.")
+    folders = [name.removeprefix(prefix).split("/")[0] for name in names]
+    classes = sorted(set(folders))
+    x = torch.stack([images[name] for name in names]).permute(0, 3, 1, 2).contiguous() / 255
+    y = torch.tensor([classes.index(folder) for folder in folders])
+    return Examples(x, y).rows(_fixed_order(len(y)))
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -67,7 +67,7 @@ def write_concrete(folder, _rng):
 
 
 def write_cifar(folder, rng):
-    """Red birds and green cats."""
+    """Red birds and green cats, which stand for the new classes too."""
     with tarfile.open(folder / "images.tar.gz", "w:gz") as archive:
         for number in range(140):
             part, label = "train" if number < 40 else "test", number % 2
@@ -78,6 +78,7 @@ def write_cifar(folder, rng):
             member = tarfile.TarInfo(f"{part}/{('bird', 'cat')[label]}/{number}.jpg")
             member.size = image.tell()
             archive.addfile(member, io.BytesIO(image.getvalue()))
+    (folder / "other_classes.tar.gz").write_bytes((folder / "images.tar.gz").read_bytes())
 
 
 def write_sentences(folder):

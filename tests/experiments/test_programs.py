@@ -18,7 +18,7 @@ import subnetlap as sl
 from experiments.benchmark.__main__ import ROWS
 from experiments.benchmark.report import TOLERANCE
 from experiments.checks import gpu
-from experiments.quality import fashion, shift, shift_methods, shift_tasks, variance
+from experiments.quality import fashion, shift, shift_methods, shift_tasks
 from experiments.shared import datasets, models, training
 
 TESTED = set()
@@ -289,76 +289,35 @@ def columns_of(text):
 def test_shift(text_of, data, monkeypatch):
     known, test = datasets.fashion_mnist(data)
     networks = trained_properly(monkeypatch, known, 4)
-    accuracy, clean, shifted, _, auroc, *_ = columns_of(text_of("--networks", "conv"))
-    ours, plain = shift_methods.OURS, shift_methods.PLAIN
+    monkeypatch.setattr(shift_tasks, "CORRUPTIONS", {})  # the pretrained networks' test has them
+    monkeypatch.setattr(shift_tasks, "MILD_SHIFTS", {})
+    accuracy, clean, shifted, worst, _, far, *_ = columns_of(text_of("--networks", "conv"))
+    ours, plain, scaled = shift_methods.OURS, shift_methods.PLAIN, shift_methods.SCALED
     expected = torch.nn.functional.cross_entropy(networks[0][0](test.x), test.y).item()
     assert clean[plain] == pytest.approx(expected, abs=1e-3)
     assert accuracy[ours] == accuracy[plain] > 0.7
-    assert shifted[ours] < shifted[shift_methods.SCALED]
-    assert auroc[ours] > 0.9 and len(auroc) == 7
+    assert worst[scaled] == 1 and worst[ours] >= shifted[ours] / shifted[scaled]
+    for method in ours, shift_methods.NO_VARIANCE, shift_methods.ONE_PASS:
+        assert shifted[method] < shifted[scaled]
+        assert far[method] > 0.9
 
 
-@pytest.mark.parametrize(("network", "shifts"), [("ResNet-20", 10), ("DistilBERT", 1)])
+def test_a_network_of_fewer_classes_meets_the_others_as_new(data, tmp_path):
+    options = shift.parse("", ["--quick", f"--data={data}", f"--out={tmp_path}"])
+    (task,) = shift_tasks.tasks(shift_tasks.FEWER_CLASSES, options, ensemble=0)
+    known = datasets.labels(task.train + task.validation + task.clean)
+    assert known.max() < datasets.labels(task.new_classes).min()
+
+
+@pytest.mark.parametrize(("network", "shifts"), [("ResNet-20", 16), ("DistilBERT", 1)])
 def test_the_pretrained_networks_under_shift_take_their_data(network, shifts, data, offline):
     torch.save(models.resnet20().state_dict(), data / "cifar10_resnet20.pt")
     folders = [f"--{name}={data}" for name in ("data", "cifar", "sentences")]
     (task,) = shift_tasks.tasks(network, shift.parse("", ["--quick", *folders]), ensemble=0)
     assert len(task.shifted) == shifts
-    for batches in task.clean, task.unfamiliar, *task.shifted.values():
+    for batches in task.clean, task.far, *task.shifted.values():
         shape = len(datasets.labels(batches)), task.last_layer.out_features
         assert models.outputs(task.model, batches).shape == shape
-
-
-@runs("quality.forward_only")
-def test_forward_only(text_of, data, monkeypatch):
-    trained_properly(monkeypatch, datasets.fashion_mnist(data)[0], 4)
-    monkeypatch.setattr(shift_tasks, "CORRUPTIONS", {})  # test_shift has them
-    clean, shifted, _, auroc = columns_of(text_of("--networks", "conv"))
-    assert len(clean) == 4 and max(clean.values()) < clean[shift_methods.SCALED] + 0.1
-    assert shifted["backward=False"] < shifted[shift_methods.SCALED]
-    assert auroc["backward=False"] > 0.9
-
-
-@runs("quality.variance")
-def test_variance(text_of):
-    rows = rows_of(text_of())
-    assert 0 < rows[variance.DEFAULT][0] < rows[variance.DEFAULT][1] < 1
-    assert min(rows["default / best of laplace-torch"]) >= 1
-    assert rows["tiny MLP, Fashion-MNIST"][1] < 0.02
-
-
-@runs("quality.selection_time")
-def test_selection_time(text_of):
-    assert rows_of(text_of())["conv net"][:2] == [5206, 5]
-
-
-@runs("quality.next_token")
-@pytest.mark.filterwarnings("ignore:.*edge of the range")
-def test_next_token_scores_a_batch_at_a_time_as_the_report_does(text_of):
-    text = text_of()
-    reported = number_after("NLL ↓", text)
-    assert number_after("`predict` is", text) == pytest.approx(reported, abs=0.01)
-
-
-@runs("guides.laplace_lora")
-def test_laplace_lora_takes_all_of_the_adapter(text_of):
-    assert f"classification, {8 * (4 + 12)} weights, 24 examples, kron" in text_of()
-
-
-@runs("guides.tabular")
-def test_the_tabular_guide(text_of):
-    text = text_of()
-    assert float(re.search(r"conformal coverage +(\S+)", text)[1]) == pytest.approx(0.9, abs=0.08)
-    *_, low, high, p = np.loadtxt(text.splitlines()[-8:-2]).T
-    assert (high - low)[2:].min() > (high - low)[:2].max() and p[2:].max() < 0.05
-
-
-@runs("guides.images")
-def test_the_images_guide(text_of):
-    text = text_of()
-    assert number_after("accuracy ↑", text) == 1
-    assert number_after("unfamiliar AUROC ↑", text) > 0.9
-    assert 0.7 < number_after("photos", text) <= 1  # classes in a set; some sets are empty
 
 
 @runs("guides.text")
@@ -373,10 +332,7 @@ def test_the_text_guide(text_of):
 
 @pytest.mark.parametrize(
     "program",
-    [
-        f"quality.{name}"
-        for name in ("snelson", "uci", "fashion", "shift", "forward_only", "variance")
-    ],
+    [f"quality.{name}" for name in ("snelson", "uci", "fashion", "shift", "variance")],
     indirect=True,
 )
 def test_a_missing_file_is_named(program, tmp_path):

@@ -21,6 +21,18 @@ def test_the_hottest_temperature_costs_the_tolerance():
     assert float(high - low) == pytest.approx(temperature.TOLERANCE)
 
 
+def test_the_highest_floor_costs_the_tolerance_beyond_the_share_of_random_labels():
+    torch.manual_seed(0)
+    logits = 8 * torch.randn(1, 2000, 5).double()
+    y = torch.distributions.Categorical(0.9 * logits[0].softmax(dim=1) + 0.02).sample()
+    floor = temperature.highest_floor(logits, y)
+    scaled = (logits[0] / temperature.best_temperature(logits, y, floor)).softmax(dim=1)
+    nll = -((1 - floor) * scaled + floor / 5)[range(2000), y].log().mean()
+    best = torch.nn.functional.cross_entropy(logits[0] / temperature.best_temperature(logits, y), y)
+    assert floor > 0.1
+    assert float(nll - best) == pytest.approx(temperature.TOLERANCE, abs=1e-3)
+
+
 def test_cifar_images_keep_their_labels(tmp_path):
     with tarfile.open(tmp_path / "images.tar.gz", "w:gz") as archive:
         for number, name in enumerate(["train/cat", "train/bird", "test/cat", "test/bird"]):
