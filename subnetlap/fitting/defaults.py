@@ -21,7 +21,7 @@ from ..select.structural import trainable_positions
 from ..structures.registry import STRUCTURES
 from ..subnet import Subnet, is_plain_float, of_tensors
 from .arguments import FitArguments
-from .last_layers import LastLayers, find_last_layers
+from .last_layers import LastLayers, find_last_layers, forward_work
 from .layer_costs import ModelCosts, measure_costs
 from .whole_layers import affordable, drawable, most_prediction_work
 
@@ -29,11 +29,10 @@ _EXACT_ORDER = 3000  # weights or rows, up to which an exact posterior is soon f
 _MANY_DIRECTIONS = 20  # backward passes for one example's exact GGN
 _CHEAP_GGN = 10**9  # work that a small model's exact GGN may take
 _STORED_NUMBERS = 2**26  # in the rows that an exact posterior in data space keeps
-# What an exact last layer may add to a prediction: a share of the forward pass, or a small amount.
-# That is larger for few examples, on which Kronecker factors are poor.
+# The work that an exact last layer may add: a share of the forward pass, or a small amount.
 _SHARE_OF_FORWARD = 0.25
 _UNFELT_WORK = 10**6
-_WORK_FOR_FEW = 2 * 10**7
+_TABLE_FOR_FEW = 10**7  # elements of its closed form, where the examples are few
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +112,7 @@ class _Job:
         """A classifier's last layer, or each head's."""
         last = self.last_layers
         subnet = of_tensors(self.model, sorted(last.positions))
-        why = "a classifier's variance then takes no backward pass"
+        why = "a classifier's answer then takes one forward pass"
         if not last.has_closed_form:
             why = "no layer gives the outputs in closed form, and these are the cheapest to reach"
         names = list(dict.fromkeys(name.rpartition(".")[0] or name for name in subnet.counts))
@@ -124,14 +123,9 @@ class _Job:
         )
 
         curvature, reasons = self._curvature()
-        floor = _WORK_FOR_FEW if self.examples <= FEW_EXAMPLES else _UNFELT_WORK
-        most_work = max(floor, _SHARE_OF_FORWARD * last.forward_work)
-        order = min(len(subnet), self.examples * self.ggn_directions)
-        is_cheap = order <= _EXACT_ORDER and self.outputs * order**2 <= most_work
-        if curvature == "ggn" and is_cheap:
-            return Choice(
-                subnet, "auto", curvature, (summary, "an exact posterior, which is cheap")
-            )
+        if curvature == "ggn" and self._is_exact_cheap(len(subnet)):
+            exact = "an exact posterior, which is cheap"
+            return Choice(subnet, "auto", curvature, (summary, exact))
         why_kron = "Kronecker factors, as an exact posterior would cost too much"
         return Choice(subnet, "kron", curvature, (summary, why_kron, *reasons))
 
@@ -156,6 +150,18 @@ class _Job:
             return Choice(subnet, "auto", self.arguments.spec.kind, (summary, *limits, exact))
         why_kron = "Kronecker factors, as an exact posterior would cost too much"
         return Choice(subnet, structure, curvature, (summary, *limits, why_kron, *reasons))
+
+    def _is_exact_cheap(self, size: int) -> bool:
+        """Whether a last layer of `size` weights can be taken exactly."""
+        order = min(size, self.examples * self.ggn_directions)
+        if order > _EXACT_ORDER:
+            return False
+        if self.examples <= FEW_EXAMPLES and size * order <= _TABLE_FOR_FEW:
+            return True
+        work = self.outputs * size * order  # at most, to add an example or to predict one
+        if work <= _UNFELT_WORK:
+            return True
+        return work <= _SHARE_OF_FORWARD * forward_work(self.arguments.call, self.batch)
 
     def _affordable(self, costs: ModelCosts, curvature: str) -> tuple[set[int], list[str]]:
         wanted = self.wanted

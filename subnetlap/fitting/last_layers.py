@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..activations.products import name_of, product_of
 from ..data.batches import Batch
-from ..jacobians.guards.graph import leaves_behind
 from ..model.calling import ModelCall
 from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..model.pairs import singles
 from ..model.sandbox import Sandbox, sandboxed
-from ..prediction.closed_form.tail import NotLastLayer, Tail
+from ..prediction.closed_form.checking import checked_pass, reaching
+from ..prediction.closed_form.tail import NotLastLayer
 from ..select.structural import observed_order
 from ..subnet import is_plain_float
 
@@ -29,7 +29,6 @@ class LastLayers:
     positions: frozenset[int]  # empty if no wanted tensor reaches the outputs
     has_closed_form: bool  # for every head
     follows_adapters: bool  # whether the wanted tensors lie among more that are frozen
-    forward_work: int  # of the model's products, in multiply-adds for one example
 
 
 def find_last_layers(call: ModelCall, batch: Batch, wanted: Collection[int]) -> LastLayers:
@@ -47,73 +46,60 @@ def find_last_layers(call: ModelCall, batch: Batch, wanted: Collection[int]) -> 
         positions=frozenset().union(*(head.positions for head in heads)),
         has_closed_form=all(head.has_closed_form for head in heads),
         follows_adapters=any(head.follows_adapters for head in heads),
-        forward_work=max(head.forward_work for head in heads),
     )
+
+
+def forward_work(call: ModelCall, batch: Batch) -> int:
+    """The multiply-adds of the model's Linear layers and convolutions, for the first example."""
+    work = 0
+
+    def count(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        nonlocal work
+        result = func(*args, **kwargs)
+        product = product_of(name_of(func), args, kwargs)
+        if product is not None and isinstance(result, Tensor):
+            work += result.numel() * product.form.inputs
+        return result
+
+    with sandboxed(call) as sandbox:
+        sandbox.run(batch[:1].to(sandbox.device), count)
+    return work
 
 
 def _of_one_output(sandbox: Sandbox, batch: Batch, wanted: Collection[int]) -> LastLayers:
     """The last layer that has a closed form; or else the last with a matrix, and all after it."""
     order = observed_order(sandbox, batch)
     last_use = {position: turn for turn, position in enumerate(order)}
-    reaching = sorted(_reaching(sandbox, batch, wanted), key=lambda at: last_use.get(at, -1))
-    matrices = [position for position in reaching if sandbox.constants[position].ndim > 1]
-    work = 0
-    for matrix in matrices[::-1][:_TRIED_LAYERS]:
-        layer = _layer_of(matrix, reaching, sandbox)
-        has_closed_form, work = _trial(sandbox, batch, layer)
-        if has_closed_form:
-            break
+    floats = [position for position in wanted if is_plain_float(sandbox.constants[position])]
+    reached = sorted(reaching(sandbox, batch, floats), key=lambda at: (last_use.get(at, -1), at))
+    matrices = [position for position in reached if sandbox.constants[position].ndim > 1]
+    layers = [_layer_of(matrix, reached, sandbox) for matrix in matrices[::-1][:_TRIED_LAYERS]]
+    closed = next((layer for layer in layers if _has_closed_form(sandbox, batch, layer)), None)
+    if closed is not None:
+        layer = closed
+    elif matrices:
+        layer = {*layers[0], *reached[reached.index(matrices[-1]) :]}
     else:
-        has_closed_form = False
-        layer = set(reaching)
-        if matrices:
-            layer = _layer_of(matrices[-1], reaching, sandbox)
-            layer.update(reaching[reaching.index(matrices[-1]) :])
-    follows_adapters = _are_adapters(order, set(reaching) - layer, wanted, sandbox.constants)
-    return LastLayers(frozenset(layer), has_closed_form, follows_adapters, work)
+        layer = set(reached)
+    follows_adapters = _are_adapters(order, set(reached) - layer, wanted, sandbox.constants)
+    return LastLayers(frozenset(layer), closed is not None, follows_adapters)
 
 
-def _reaching(sandbox: Sandbox, batch: Batch, wanted: Collection[int]) -> list[int]:
-    """The wanted tensors that the outputs have a derivative in."""
-    leaves = {
-        position: weight.detach().requires_grad_()
-        for position, weight in enumerate(sandbox.constants)
-        if position in wanted and is_plain_float(weight)
-    }
-    with sandbox.weights(leaves):
-        reached = set(leaves_behind(sandbox.run(batch)))
-    return [position for position, leaf in leaves.items() if id(leaf) in reached]
-
-
-def _layer_of(matrix: int, reaching: Sequence[int], sandbox: Sandbox) -> set[int]:
+def _layer_of(matrix: int, reached: Sequence[int], sandbox: Sandbox) -> set[int]:
     """A matrix, with its module's vectors that are used just before or after it, as a bias is."""
     modules = [name.rpartition(".")[0] for name, _ in sandbox.model.named_parameters()]
-    turn = reaching.index(matrix)
-    beside = reaching[max(turn - 1, 0) : turn + 2]
+    turn = reached.index(matrix)
+    beside = reached[max(turn - 1, 0) : turn + 2]
     vectors = [at for at in beside if sandbox.constants[at].ndim == 1]
     return {matrix, *[at for at in vectors if modules[at] == modules[matrix]][-1:]}
 
 
-def _trial(sandbox: Sandbox, batch: Batch, layer: Collection[int]) -> tuple[bool, int]:
-    """Whether the outputs have a closed form in the layer; and one example's multiply-adds."""
-    tail = Tail([sandbox.constants[position] for position in sorted(layer)])
-    work = 0
-
-    def watch(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        nonlocal work
-        result = func(*args, **kwargs)
-        product = product_of(name_of(func), args, kwargs)
-        if product is not None and isinstance(result, Tensor):
-            work += result.numel() * product.form.inputs
-        tail.see(name_of(func), args, kwargs, result, product)
-        return result
-
-    outputs = sandbox.run(batch, watch)
+def _has_closed_form(sandbox: Sandbox, batch: Batch, layer: Collection[int]) -> bool:
     try:
-        tail.finish(outputs)
+        checked_pass(sandbox, batch, sorted(layer))
     except NotLastLayer:
-        return False, work // len(batch)
-    return True, work // len(batch)
+        return False
+    return True
 
 
 def _are_adapters(

@@ -59,6 +59,13 @@ class Session:
         """What one example of this form needs and gives. Refuses models that mix examples."""
         return self.planner.profile(group)
 
+    def any_profile(self, group: Batch) -> ForwardProfile:
+        """The group's `profile`; or for one example any other, as a new length takes a pass."""
+        known = self.planner.findings.profiles
+        if len(group) == 1 and known and group.form not in known:
+            return next(iter(known.values()))
+        return self.profile(group)
+
     def output_shape(self, group: Batch) -> tuple[int, ...]:
         """The shape of one example's outputs."""
         if not self.differentiable and not self._pass_of(group):

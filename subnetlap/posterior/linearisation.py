@@ -186,9 +186,15 @@ class LinearChunk(Chunk):
         return torch.stack(sums).sum(dim=0)
 
 
-def linearise(session: Session, spec: CurvatureSpec, batch: Batch) -> Linearisation:
-    """Look at the outputs of a group of examples, whose rows can then be had in chunks."""
-    spec, layout = spec.for_outputs(session.output_shape(batch), batch.targets)
+def linearise(
+    session: Session, spec: CurvatureSpec, batch: Batch, shape: tuple[int, ...] | None = None
+) -> Linearisation:
+    """Look at the outputs of a group of examples, whose rows can then be had in chunks.
+
+    `shape` is that of one example's outputs, if a pass has shown it already.
+    """
+    shape = session.output_shape(batch) if shape is None else shape
+    spec, layout = spec.for_outputs(shape, batch.targets)
     targets = None if batch.targets is None else spec.likelihood.labels.fold(batch, layout)
     return Linearisation(session, batch, spec, layout, targets)
 

@@ -34,8 +34,8 @@ def choose_predictor(
         return DrawnPredictor(session, state, calibration), groups
     if wanted.for_scoring and calibration is not None and not calibration.reads_variance:
         return OnePassPredictor(session, state, calibration), groups
-    needs_rows = is_vocabulary or wanted.joint or wanted.top_k is not None
-    if not needs_rows and ClosedFormPredictor.suits(session, state.likelihood.link, layout, first):
+    needs_rows = is_vocabulary or wanted.joint
+    if not needs_rows and ClosedFormPredictor.suits(session, state, layout):
         return ClosedFormPredictor(session, state, calibration), groups
     return ExactPredictor(session, state, calibration), groups
 

@@ -68,8 +68,8 @@ class Disordered(nn.Module):
 @pytest.mark.parametrize(
     ("tail", "names", "why"),
     [
-        (lambda model, z: z, {"head"}, "no backward pass"),
-        (lambda model, z: z * model.scale, {"head"}, "no backward pass"),
+        (lambda model, z: z, {"head"}, "one forward pass"),
+        (lambda model, z: z * model.scale, {"head"}, "one forward pass"),
         (lambda model, z: z.cumsum(1) * model.scale, {"head", "scale"}, "cheapest to reach"),
     ],
 )
@@ -93,7 +93,7 @@ def test_each_head_gets_its_last_layer_unless_one_has_real_targets():
 def test_a_reward_model_gets_its_last_layer():
     model, x = mlp(inputs=10, hidden=300, outputs=1), normal(18, 10)
     laplace = sl.fit(model, [((x[:9], x[9:]), torch.arange(9) % 2)], "preference")
-    assert laplace.subnet == sl.select.Named("2")(model) and "no backward pass" in repr(laplace)
+    assert laplace.subnet == sl.select.Named("2")(model) and "one forward pass" in repr(laplace)
 
 
 class Adapted(nn.Module):
@@ -154,7 +154,7 @@ def test_many_outputs_take_the_estimated_curvature_unless_another_is_asked_for()
     model, data = mlp(outputs=100, hidden=40), labelled(9, 4)
     laplace = sl.fit(model, data, "classification")
     assert "kron mc" in repr(laplace) and "99 backward passes" in repr(laplace)
-    assert "kron ggn" in repr(sl.fit(model, data, "classification", curvature="ggn"))
+    assert "gram ggn" in repr(sl.fit(model, data, "classification", curvature="ggn"))
     assert "gram ggn" in repr(sl.fit(model, data, "classification", sl.Subnet.whole(model)))
     assert "diag mc" in repr(sl.fit(model, data, "classification", structure="diag"))
 

@@ -1,7 +1,6 @@
 """`predict` on a last layer takes the closed form where that holds, and equals the exact route."""
 
 import gc
-import math
 import weakref
 
 import pytest
@@ -11,12 +10,14 @@ from torch import nn
 import subnetlap as sl
 from subnetlap.prediction.closed_form import predictor
 from subnetlap.prediction.exact import ExactPredictor
+from subnetlap.structures.last_layer import kron
 from tests.helpers.peak import peak_of
 from tests.helpers.problems.serving import (
     ByHand,
     Net,
     Poisson,
     Segmenter,
+    exact_route,
     fitted,
     head,
     log_softmax,
@@ -25,7 +26,7 @@ from tests.helpers.second_device.backend import NO_FLOAT64, OTHER
 
 FIELDS = (
     *("mean", "variance", "covariance", "novelty", "probs", "entropy", "mutual_information"),
-    *("total_variance", "epistemic_variance", "noise_variance", "target_mean"),
+    *("total_variance", "epistemic_variance", "noise_variance", "target_mean", "classes"),
 )
 
 
@@ -51,14 +52,13 @@ def exact_examples(monkeypatch):
 
 
 @pytest.fixture
-def compare(monkeypatch, exact_examples):
+def compare(exact_examples):
     """Compares both routes, and returns how many examples the closed form left to the exact one."""
 
     def run(laplace, x, **options):
-        monkeypatch.setattr(predictor, "_FEWEST_OUTPUTS", math.inf)
-        wanted = laplace.predict(x, **options)
+        with exact_route():
+            wanted = laplace.predict(x, **options)
         exact_examples["predict"].clear()
-        monkeypatch.setattr(predictor, "_FEWEST_OUTPUTS", 0)
         found = laplace.predict(x, **options)
         for name in FIELDS:
             assert hasattr(found, name) == hasattr(wanted, name)
@@ -92,6 +92,7 @@ CASES = {
     "bernoulli": ("bernoulli", None, (4,), 3),
     "heteroscedastic": ("heteroscedastic", None, (3, 4), 4),
     "tagger": ("classification", None, (5, 4), 3),
+    "many classes": ("classification", None, (4,), 80),
     "log-softmax": ("classification", lambda z: log_softmax(z * torch.arange(1, 14)), (4,), 13),
 }
 
@@ -114,6 +115,14 @@ def test_pixels_in_several_chunks(compare):
     assert compare(laplace, x) == 0
 
 
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_pooled_pixels(calibrated, compare):
+    model = nn.Sequential(Segmenter(1), nn.AdaptiveAvgPool2d(1), nn.Flatten()).double()
+    x = normal(24, 2, 4, 5)
+    laplace = fitted(model, x, subnet=head(model[0]), calibrated=calibrated, structure="kron")
+    assert compare(laplace, x) == 0
+
+
 def test_the_memory_limit_holds(exact_examples):
     model, x = Segmenter(3), torch.randn(200, 2, 8, 8)
     options = {"structure": "kron", "class_dim": 1, "memory_limit": 2**23}
@@ -122,28 +131,49 @@ def test_the_memory_limit_holds(exact_examples):
     assert peak < 2**23 and exact_examples["predict"] == []
 
 
-def test_calibrate_and_evaluate(monkeypatch, exact_examples):
-    model, x, y = Net().double(), normal(400, 4), torch.randint(3, (400,))
+@pytest.mark.parametrize("structure, kept_gains", [("full", 0), ("kron", 0), ("kron", 2**21)])
+def test_calibrate_and_evaluate(structure, kept_gains, exact_examples, monkeypatch):
+    monkeypatch.setattr(kron, "_KEPT_GAINS", kept_gains)
+    model, x, y = Net().double(), normal(100, 4), torch.randint(3, (100,))
     laplace = sl.fit(
-        model, [(normal(50, 4), y[:50])], "classification", head(model), structure="kron"
+        model, (normal(50, 4), y[:50]), "classification", head(model), structure=structure
     )
     found = laplace.calibrate([(x, y)])
     report = found.evaluate([(-x, y)])
-    assert exact_examples == {"predict": [], "measure": [1, 1]}  # the trials
-    monkeypatch.setattr(predictor, "_FEWEST_OUTPUTS", math.inf)
-    wanted = laplace.calibrate([(x, y)])
-    assert exact_examples["measure"][-1] == 400
+    assert exact_examples == {"predict": [], "measure": []}
+    with exact_route():
+        wanted = laplace.calibrate([(x, y)])
+        assert str(report) == str(wanted.evaluate([(-x, y)]))
+    assert exact_examples == {"predict": [100], "measure": [100]}
     torch.testing.assert_close(found.predict(x).probs, wanted.predict(x).probs, rtol=0, atol=1e-5)
-    assert str(report) == str(wanted.evaluate([(-x, y)]))
 
 
-def test_the_choice_goes_by_size_and_the_set_up_lasts_as_long_as_the_posterior(exact_examples):
-    model, x = Net(), torch.randn(400, 4)
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize("name", ["log-softmax", "many classes"])
+def test_the_likeliest_classes(name, calibrated, compare):
+    likelihood, tail, shape, outputs = CASES[name]
+    model, x = Net(outputs, tail).double(), normal(40, *shape)
+    laplace = fitted(model, x, likelihood, head(model), calibrated, structure="kron")
+    assert compare(laplace, 2 * x[:3], top_k=2) == 0
+
+
+def test_each_example_takes_one_pass_whatever_its_length(exact_examples):
+    model = Net()
+    laplace = fitted(model, torch.randn(8, 9, 4), subnet=head(model), structure="kron")
+    laplace.predict(torch.randn(2, 9, 4))
+    lengths = []
+    model.body.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+    laplace.predict([(torch.randn(1, length, 4),) for length in (9, 5, 6, 7)])
+    assert [length for length in lengths if length != 9] == [5, 6, 7]
+    assert exact_examples["predict"] == []
+
+
+def test_the_set_up_lasts_as_long_as_the_posterior(exact_examples):
+    model, x = Net(), torch.randn(20, 4)
     laplace = fitted(model, x, subnet=head(model), structure="kron")
-    laplace.predict(x[:20])
-    assert torch.equal(laplace.predict(x).probs, laplace.predict(x).probs)
-    assert exact_examples == {"predict": [20], "measure": [1]}
-    (reader,) = map(weakref.ref, predictor._READERS[laplace._fitted.state].values())
+    assert torch.equal(laplace.predict(x[:1]).probs, laplace.predict(x[:1]).probs)
+    assert exact_examples["predict"] == []
+    (reader,) = [weakref.ref(each.reader) for each in predictor._FOUND[laplace._state].values()]
     del laplace
     gc.collect()
     assert reader() is None
@@ -217,22 +247,21 @@ def test_calibrating_with_a_few_shifted_examples(build, exact_examples):
     model, x, y = build(), torch.randn(450, 4), torch.randint(3, (450,))
     laplace = sl.fit(model, [(x[:50], y[:50])], "classification", head(model), structure="kron")
     calibrated = laplace.calibrate([(x[50:], y[50:])], shifted=[(3 * x[:20], y[:20])])
-    has_bias_apart = build is ByHand
-    assert exact_examples["measure"] == [400 if has_bias_apart else 1, 20]
-    assert (calibrated._fitted.calibration.forward_only is not None) == has_bias_apart
+    assert exact_examples["measure"] == []
+    assert calibrated.to_module(backward=False).exportable
 
 
 def test_what_the_closed_form_cannot_give(compare):
     model, x = Net().double(), normal(20, 4)
     laplace = fitted(model, x, subnet=head(model))
-    for options in {"joint": True}, {"top_k": 2}, {"differentiable": True}:
+    for options in {"joint": True}, {"differentiable": True}:
         assert compare(laplace, x, **options) == 20
     assert compare(laplace.update([(x, torch.zeros(20).long())], move_mean=True), x) == 20
     assert compare(fitted(model, x, Poisson(), head(model)), x) == 20
 
 
 def test_an_input_for_which_the_layer_is_not_last(compare):
-    model = Net(tail=lambda z: z if len(z) < 5 else z.roll(0, 1)).double()
+    model = Net(tail=lambda z: z if len(z) < 5 else z.cumsum(1)).double()
     laplace = fitted(model, normal(8, 2, 4), "regression", head(model))
     assert compare(laplace, normal(4, 2, 4)) == 0
     assert compare(laplace, normal(6, 2, 4)) == 6

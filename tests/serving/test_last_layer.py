@@ -1,4 +1,4 @@
-"""A last layer's module is tensor code. On so few examples, `predict` takes backward passes."""
+"""A last layer's module is tensor code. It is compared with the exact route."""
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from tests.helpers.problems.serving import (
     Poisson,
     Segmenter,
     assert_same,
+    exact_route,
     fitted,
     head,
     log_softmax,
@@ -32,7 +33,8 @@ def check(laplace, x, kind=None):
     module = laplace.to_module()
     assert module.exportable, module.reason
     assert kind is None or type(module.summary.reader.form).__name__ == kind
-    wanted = laplace.predict(x)
+    with exact_route():
+        wanted = laplace.predict(x)
     with torch.inference_mode():  # so no backward pass
         assert_same(module(x), wanted)
     assert_same(module(x.clone().requires_grad_()), wanted)

@@ -12,10 +12,10 @@ from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.sandbox import Sandbox
 from ...posterior.state import FitState
 from ...structures.last_layer.base import ClosedForm, LastLayer
-from ...structures.last_layer.kron import LayerInputs
+from ...structures.last_layer.kron import LayerInputs, layers_with_inputs
 from ...subnet import TensorPart, parts_of
+from .checking import checked_pass, reaching
 from .last_layer import LastLayerReader, are_plain_logits, require_log_softmax_over_classes
-from .reading import Reading
 from .tail import NotLastLayer
 
 _MOST_LATER_LAYERS = 2  # of other heads, that may be called after the last layer
@@ -37,29 +37,39 @@ class FoundLayer(NamedTuple):
 def find_last_layer(
     state: FitState, sandbox: Sandbox, example: Batch, parts: Sequence[TensorPart]
 ) -> FoundLayer:
-    """The layer that has all of `parts` and gives the outputs; or else NotLastLayer."""
-    if len(parts) > 2:
+    """The layer that has all of `parts` and gives the outputs; or else NotLastLayer.
+
+    For one head of several, parts that it does not depend on are left out.
+    """
+    by_position = {part.position: part for part in parts}
+    selected = list(by_position)
+    if state.output.head is not None:
+        selected = reaching(sandbox, example, selected)
+    if not selected:
+        raise NotLastLayer("the outputs do not depend on the subnet")
+    if len(selected) > 2 or (len(selected) < len(parts) and scores_layers_by_factors(state)):
         raise NotLastLayer("the subnet spans several layers")
-    by_tensor = {id(sandbox.constants[part.position]): part for part in parts}
-    reading = Reading([sandbox.constants[part.position] for part in parts])
-    outputs = sandbox.run(example, reading.handle)
-    spec, layout = state.spec.for_outputs(tuple(outputs.shape[1:]))
     try:
-        trace = reading.tail.finish(outputs).trace
+        checked = checked_pass(sandbox, example, selected)
+        trace = checked.shown.trace
+        spec, layout = state.spec.for_outputs(tuple(trace.tensor.shape[1:]))
         require_log_softmax_over_classes(trace, layout, spec.likelihood.link)
     except NotLastLayer as error:
-        raise NotLastLayer(f"{parts[0].name} is not in a last layer: {error}") from None
-    product = reading.tail.product
-    assert product is not None
-    weight = by_tensor.get(id(product.weight))
-    layer = LastLayer(product.form, weight, by_tensor.get(id(product.bias)))
-    units = layer.form.outputs
-    in_order = layout.width == units
-    if in_order and not are_plain_logits(trace, layout, units):
-        places = layout.fold(trace.all_places())
-        in_order = bool((places % units == torch.arange(units, device=places.device)).all())
-    is_affine = not reading.tail.is_curved
-    return FoundLayer(layer, in_order, is_affine, are_plain_logits(trace, layout, units))
+        name = by_position[selected[0]].name
+        raise NotLastLayer(f"{name} is not in a last layer: {error}") from None
+    weight = None if checked.weight is None else by_position[checked.weight]
+    bias = None if checked.bias is None else by_position[checked.bias]
+    in_order = layout.width == trace.units
+    if in_order and not are_plain_logits(trace, layout):
+        units = layout.fold(trace.all_places()) % trace.units
+        in_order = bool((units == torch.arange(trace.units, device=units.device)).all())
+    layer = LastLayer(checked.form, weight, bias)
+    return FoundLayer(layer, in_order, checked.is_affine, are_plain_logits(trace, layout))
+
+
+def scores_layers_by_factors(state: FitState) -> bool:
+    """Whether novelty compares every layer's inputs with its Kronecker factor, as old fits do."""
+    return state.activations is None and bool(layers_with_inputs(state.covariance))
 
 
 def parts_at(state: FitState, positions: Sequence[int]) -> list[TensorPart]:

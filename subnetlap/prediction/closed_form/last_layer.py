@@ -12,14 +12,14 @@ from ...novelty.features import is_flat
 from ...structures.kron.inputs import log_sizes
 from ...structures.last_layer.base import ClosedForm, LastLayer, OutputCovariances, Reads
 from ...support.buffers import Constants
-from ...support.devices import to_float64
+from ...support.devices import float64_device, to_float64
 from ...support.pieces import in_pieces
 from .steps import Trace
 from .tail import LastLayerPass, NotLastLayer
 
 
 class Moments(NamedTuple):
-    """The second moments of folded outputs under R priors, in float64."""
+    """The second moments of folded outputs under R priors, in float64 but for a `covariance`."""
 
     variances: Tensor  # (R, batch, positions, width); for a softmax, under the first prior alone
     traces: Tensor  # (R, batch, positions, 1, 1), of the link's spreads
@@ -59,20 +59,25 @@ class LastLayerReader(Constants):
         self.in_order = in_order
 
     def forward(
-        self, shown: LastLayerPass, layout: OutputLayout, link: Link, *, matrix: bool = False
+        self,
+        shown: LastLayerPass,
+        layout: OutputLayout,
+        link: Link,
+        *,
+        matrix: torch.dtype | None = None,
     ) -> Moments:
-        """The outputs' moments. With `matrix`, a softmax's include the covariance."""
+        """The outputs' moments. A softmax's include the covariance, if `matrix` is a precision."""
         trace = shown.trace
         require_log_softmax_over_classes(trace, layout, link)
-        if self.form.reads is Reads.GAPS and not are_plain_logits(trace, layout, self.units):
+        if self.form.reads is Reads.GAPS and not are_plain_logits(trace, layout):
             raise NotLastLayer(
                 "Other steps follow the last layer for this input than for the module's example. "
                 "Pass an input like this one as to_module(example=), or use predict."
             )
         if link.is_softmax:
             return self.by_position(shown, layout, link.contrast_count(layout.width), matrix)
-        features, places, slopes = _folded(shown, layout)
-        variances, lengths = in_pieces(self._variances, self.form.row_elements, features)
+        places, slopes = _folded(trace, layout)
+        variances, lengths = in_pieces(self._variances, self.form.row_elements, trace.features)
         variances = variances.transpose(0, 1).flatten(1)
         if places is not None:
             variances = variances[:, places.flatten()]
@@ -83,24 +88,17 @@ class LastLayerReader(Constants):
         return Moments(variances, variances.sum(dim=3)[..., None, None], lengths=lengths)
 
     def by_position(
-        self, shown: LastLayerPass, layout: OutputLayout, contrasts: int, matrix: bool
+        self, shown: LastLayerPass, layout: OutputLayout, contrasts: int, matrix: torch.dtype | None
     ) -> Moments:
         """The moments where each position's outputs come from one row, and NaN where they do not.
 
         The traces are along so many `contrasts` between the largest outputs.
         """
         f = layout.fold(to_float64(shown.trace.tensor))
-        features, places, slopes = _folded(shown, layout)
-        if places is None and layout.width != self.units:
-            places = torch.arange(f.numel(), device=f.device).view(f.shape)
-        units = None
-        if places is not None:
-            features, units = self._picked(features, places.flatten(0, 1))
-        if slopes is not None:
-            slopes = slopes.flatten(0, 1)
+        features, units, slopes = self._by_position(shown.trace, layout)
         is_normalised = shown.trace.log_softmax_axis is not None
         elements = self.form.row_elements
-        if matrix or is_normalised:
+        if matrix is not None or is_normalised:
             elements += 2 * layout.width * self.units
         read = partial(self._of_rows, contrasts=contrasts, matrix=matrix, normalised=is_normalised)
         variances, traces, covariance, lengths = in_pieces(
@@ -111,8 +109,50 @@ class LastLayerReader(Constants):
         traces = traces.T.reshape(-1, f.shape[0], f.shape[1], 1, 1)
         return Moments(variances.reshape(1, *f.shape), traces, covariance, lengths)
 
+    def along(
+        self, shown: LastLayerPass, layout: OutputLayout, directions: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The covariances (R, batch, positions, m, m) along m `directions` at each position.
+
+        Those are shaped (batch, positions, m, width). Also returns the lengths of `Moments`.
+        """
+        trace = shown.trace
+        if trace.log_softmax_axis is not None:  # which takes off the probabilities' mean
+            shares = layout.fold(to_float64(trace.tensor)).exp().unsqueeze(2)
+            directions = directions - directions.sum(dim=3, keepdim=True) * shares
+        features, units, slopes = self._by_position(trace, layout)
+        vectors = directions.flatten(0, 1)
+        if slopes is not None:
+            vectors = vectors * slopes.unsqueeze(1)
+        elements = self.form.row_elements + 4 * vectors[0].numel()
+        covariances, lengths = in_pieces(self._along, elements, features, units, vectors)
+        return covariances.transpose(0, 1).unflatten(1, directions.shape[:2]), lengths
+
+    def _along(
+        self, features: Tensor, units: Tensor | None, vectors: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        covariances: OutputCovariances = self.form(to_float64(features))
+        if units is not None:
+            zeros = vectors.new_zeros(*vectors.shape[:2], self.units)
+            vectors = zeros.scatter(2, units.unsqueeze(1).expand_as(vectors), vectors)
+        return covariances.along(vectors).transpose(0, 1), covariances.lengths
+
+    def _by_position(
+        self, trace: Trace, layout: OutputLayout
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """For each of n positions its features, and any units and slopes (n, width)."""
+        places, slopes = _folded(trace, layout)
+        if slopes is not None:
+            slopes = slopes.flatten(0, 1)
+        if places is None and layout.width == self.units:
+            return trace.features, None, slopes
+        features = to_float64(trace.features)
+        if places is None:
+            places = torch.arange(trace.tensor.numel(), device=features.device)
+        return *self._picked(features, places.reshape(-1, layout.width)), slopes
+
     def _variances(self, features: Tensor) -> tuple[Tensor, Tensor | None]:
-        covariances = self.form(features)
+        covariances = self.form(to_float64(features))
         return covariances.variances().transpose(0, 1), covariances.lengths
 
     def _picked(self, features: Tensor, places: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -139,11 +179,13 @@ class LastLayerReader(Constants):
         units: Tensor | None,
         slopes: Tensor | None,
         contrasts: int,
-        matrix: bool,
+        matrix: torch.dtype | None,
         normalised: bool,
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """The fields of `Moments`, with the rows on axis 0."""
-        covariances: OutputCovariances = self.form(features)
+        are_plain = units is None and slopes is None and contrasts + 1 == self.units
+        read = self.form.for_gaps if are_plain else self.form
+        covariances: OutputCovariances = read(to_float64(features))
         lengths = covariances.lengths
         if units is not None:
             covariances = covariances.of_units(units)
@@ -152,7 +194,9 @@ class LastLayerReader(Constants):
         variances = first.variances()[0]
         if slopes is not None:
             variances = variances * slopes.square()
-        covariance = first.scaled(slopes).first_matrix() if matrix else None
+        covariance = None
+        if matrix is not None:
+            covariance = first.scaled(slopes).first_matrix(torch.float64 if normalised else matrix)
         if normalised:  # a log-softmax takes off the mean that its probabilities weight
             shares = f.exp()
             variances = first.scaled(slopes).centred_variances(shares)[0]
@@ -167,9 +211,10 @@ def moments_suffice(link: Link, layout: OutputLayout) -> bool:
     return layout.width == 1 or link.is_softmax or link.ignores_correlations
 
 
-def are_plain_logits(trace: Trace, layout: OutputLayout, units: int) -> bool:
-    """Whether the classes at each position are the layer's results, untouched."""
-    return trace.is_untouched and layout.axis == len(layout.shape) and layout.width == units
+def are_plain_logits(trace: Trace, layout: OutputLayout) -> bool:
+    """Whether the classes at each position are the layer's results, but for anything added."""
+    is_untouched = trace.slopes is None and trace.log_softmax_axis is None
+    return is_untouched and layout.axis is not None and trace.has_units_on(layout.axis)
 
 
 def require_log_softmax_over_classes(trace: Trace, layout: OutputLayout, link: Link) -> None:
@@ -192,16 +237,14 @@ def _gap_variances(
     return covariances.scaled(slopes).centred_variances().sum(dim=2) * (2 / contrasts)
 
 
-def _folded(
-    shown: LastLayerPass, layout: OutputLayout
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The features as a `ClosedForm` takes them, and the trace's places and slopes, folded."""
-    features = torch.constant_pad_nd(to_float64(shown.rows), (0, 1), 1.0)
-    _, places, slopes, _ = shown.trace
-    if layout.axis and layout.axis != len(layout.shape):
-        places = shown.trace.all_places()
-    if places is not None:
-        places = layout.fold(places).to(features.device)
-    if slopes is not None:
-        slopes = layout.fold(slopes).to(features.device)
-    return features, places, slopes
+def _folded(trace: Trace, layout: OutputLayout) -> tuple[Tensor | None, Tensor | None]:
+    """The trace's places and slopes, folded. The places are None if they count up."""
+    device = float64_device(trace.features.device)
+    counts_up = trace.places is None and trace.unit_axis is None
+    if layout.axis:
+        counts_up = (counts_up and layout.axis == len(layout.shape)) or trace.has_units_on(
+            layout.axis
+        )
+    places = None if counts_up else layout.fold(trace.all_places()).to(device)
+    slopes = None if trace.slopes is None else layout.fold(trace.slopes).to(device)
+    return places, slopes

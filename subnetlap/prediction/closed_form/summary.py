@@ -14,7 +14,7 @@ from ...novelty.combined import Novelty
 from ...novelty.features import NoveltyFeatures, as_field, share_of_prior
 from ...posterior.state import FitState
 from ...structures.last_layer.base import Priors
-from ...support.devices import to_float64
+from ...support.devices import at_least_float32, to_float64
 from ..calibration import Calibration
 from .last_layer import LastLayerReader, Moments
 from .tail import LastLayerPass
@@ -45,7 +45,7 @@ class Summary(NamedTuple):
         layer_scores: Tensor | None = None,
         blocks: OutputLayout | None = None,
     ) -> Fields:
-        """A prediction's fields, in float64 but for `mean` and those that a quadrature gives.
+        """A prediction's fields, in float64 but for `mean`, `covariance` and a quadrature's.
 
         Novelty reads the activations' `distances`, or else `layer_scores`, or else the last layer's
         own. With `blocks`, there is also a covariance between the outputs at each of its positions.
@@ -55,11 +55,26 @@ class Summary(NamedTuple):
         if self.reader is None or shown is None:
             moments = Moments.of_certain(f, priors=3)
         else:
-            matrix = blocks is not None or isinstance(self.by, Quadrature)
+            matrix = None if blocks is None else at_least_float32(outputs.dtype)
+            if isinstance(self.by, Quadrature):  # which takes a root of it
+                matrix = torch.float64
             moments = self.reader(shown, layout, self.link, matrix=matrix)
             fields["variance"] = layout.unfold(moments.variances[0])
             if blocks is not None:
                 fields["covariance"] = _covariance(self.reader, shown, moments, blocks)
+        novelty = self.novelty_of(f, layout, shown, moments, distances, layer_scores)
+        return {**fields, **self.linked(f, moments, novelty, layout), "novelty": novelty}
+
+    def novelty_of(
+        self,
+        f: Tensor,
+        layout: OutputLayout,
+        shown: LastLayerPass | None,
+        moments: Moments,
+        distances: Tensor | None,
+        layer_scores: Tensor | None = None,
+    ) -> Tensor:
+        """`Prediction.novelty` for folded outputs f."""
         if layer_scores is None:
             layer_scores = moments.layer_scores(layout)
         if self.novelty is not None:
@@ -67,13 +82,10 @@ class Summary(NamedTuple):
             features = NoveltyFeatures.of(
                 self.likelihood, layout, f, spreads, layer_scores, distances
             )
-            novelty = self.novelty(features)
-        elif layer_scores is not None and self._has_one_row(shown, layout):
-            novelty = layer_scores[:, 0, 0]
-        else:
-            novelty = share_of_prior(moments.traces[0], moments.traces[1], layout)
-        linked = self._linked(f, moments, novelty, layout)
-        return {**fields, **linked, "novelty": as_field(novelty, layout)}
+            return as_field(self.novelty(features), layout)
+        if layer_scores is not None and self._has_one_row(shown, layout):
+            return layer_scores[:, 0, 0]
+        return as_field(share_of_prior(moments.traces[0], moments.traces[1], layout), layout)
 
     def _has_one_row(self, shown: LastLayerPass | None, layout: OutputLayout) -> bool:
         """Whether an example's outputs are the results of just one row of the last layer."""
@@ -81,7 +93,8 @@ class Summary(NamedTuple):
         has_all_units = layout.positions * layout.width == self.reader.units
         return has_all_units and shown.rows.shape[0] == shown.trace.tensor.shape[0]
 
-    def _linked(self, f: Tensor, moments: Moments, novelty: Tensor, layout: OutputLayout) -> Fields:
+    def linked(self, f: Tensor, moments: Moments, novelty: Tensor, layout: OutputLayout) -> Fields:
+        """The link's fields for folded outputs f."""
         if isinstance(self.by, Adjustment):
             spread = moments.spreads(self.link, slice(1))[0]
             if not self.reads_variance:
@@ -116,6 +129,6 @@ def _covariance(
     if blocks.width == 1:
         covariance = moments.variances[0]
     elif covariance is None:
-        covariance = reader.by_position(shown, blocks, contrasts=1, matrix=True).covariance
+        covariance = reader.by_position(shown, blocks, 1, torch.float64).covariance
     assert covariance is not None
     return covariance.reshape(-1, *blocks.position_shape, blocks.width, blocks.width)

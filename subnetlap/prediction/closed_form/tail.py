@@ -10,6 +10,7 @@ from ...activations.products import Product
 from ...errors import UnsupportedModelError
 from ...jacobians.engines.provenance import CONVERSIONS, FACTORIES
 from ...model.interceptor import Args, Kwargs
+from .mixing import MIXING, mixed
 from .steps import ADDITIONS, CURVED, Trace, follow, tensors_in
 
 _IN_PLACE = ("__setitem__", "setitem", "__iadd__", "__isub__", "__imul__", "__itruediv__")
@@ -22,7 +23,7 @@ class NotLastLayer(UnsupportedModelError):
 class LastLayerPass(NamedTuple):
     """What a forward pass showed of its last layer."""
 
-    rows: Tensor  # its inputs, as `Product.rows`
+    rows: Tensor  # its inputs as `Product.rows`, each followed by a 1
     trace: Trace  # of the outputs
 
 
@@ -33,7 +34,7 @@ class Tail:
         self.selected = selected
         self.product: Product | None = None
         self.is_curved = False  # whether the steps so far include one that is not affine
-        self.skips_autograd = False  # whether one hid from it, as a custom Function's steps do
+        self.has_steps = False  # whether anything at all was done with the layer's results
         self._rows: Tensor | None = None
         self._traces: list[Trace] = []
         self._derived: list[Tensor] = []  # all that depends on the layer, traced or not
@@ -55,12 +56,12 @@ class Tail:
         derived = _among(inputs, self._derived)
         if not selected and not derived:
             return
+        self.has_steps = self.has_steps or bool(derived)
         in_place = name in _IN_PLACE or (name[-1:] == "_" and name[-2:] != "__")
         in_place = in_place or "out" in kwargs or kwargs.get("inplace") is True
         results = tensors_in([result])
         if not results and not in_place:
             return
-        self.skips_autograd = self.skips_autograd or not torch.is_grad_enabled()
         if selected:
             starts = product is not None and self._start(product, selected, results[0])
             if not starts and not self._add_bias(name, selected[0], inputs, results):
@@ -69,7 +70,8 @@ class Tail:
         trace = self._trace(derived[0])
         traces = []
         if trace is not None and len(derived) == 1 and args:
-            traces = follow(trace, name, args, kwargs, result)
+            step = mixed if name in MIXING else follow
+            traces = step(trace, name, args, kwargs, result)
         self.is_curved = self.is_curved or name in CURVED
         if not traces:
             self._unknown_step = self._unknown_step or name
@@ -93,6 +95,11 @@ class Tail:
             raise NotLastLayer("it is called without one of the selected tensors")
         return LastLayerPass(self._rows, trace)
 
+    @property
+    def rounding(self) -> float:
+        """The epsilon of the least precise tensor from the layer on."""
+        return max(torch.finfo(t.dtype).eps for t in self._derived if t.is_floating_point())
+
     def _start(self, product: Product, selected: list[Tensor], result: Tensor) -> bool:
         """Begin at the layer's one product, if this can be it."""
         if self.product is not None or not product.can_be_last:
@@ -101,12 +108,9 @@ class Tail:
         bias_fits = product.bias is None or product.bias.shape == (units,)
         if not bias_fits or _among([product.inputs], selected):
             return False
-        places = None
-        if product.is_convolution:
-            places = Trace(result.movedim(1, -1)).all_places().movedim(-1, 1)
         self.product = product
-        self._rows = product.rows().clone()
-        self._traces = [Trace(result, places)]
+        self._rows = torch.constant_pad_nd(product.rows(), (0, 1), 1.0)  # which is also a copy
+        self._traces = [Trace.of_results(result, self._rows, 1 if product.is_convolution else -1)]
         self._derived = [result]
         return True
 
@@ -118,10 +122,10 @@ class Tail:
         is_first_step = len(self._derived) == 1 and bool(_among(inputs, self._derived))
         if name not in ADDITIONS or len(inputs) != 2 or not is_first_step:
             return False
-        if bias.shape != sums[0].shape[-1:]:
+        if bias.shape != sums[0].shape[-1:] or not self._traces:
             return False
         self.product = product._replace(bias=bias)
-        self._traces = [Trace(sums[0])]
+        self._traces = [self._traces[0]._replace(tensor=sums[0])]
         self._derived += sums
         return True
 

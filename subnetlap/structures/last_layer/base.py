@@ -14,6 +14,8 @@ from ...subnet import TensorPart
 from ...support.buffers import Constants
 from ...support.devices import CPU
 
+_FEW_UNITS = 32
+
 Priors = tuple[tuple[float, float], ...]  # a ridge and a curvature scale for each of R priors
 
 
@@ -43,16 +45,17 @@ class LastLayer:
         return part.pick(self.form.to_flat(numbers[..., :-1]))
 
     def all_places(self) -> Tensor:
-        """The `places` (S,) of a subnet that lies all in this layer."""
-        places = torch.empty(sum(part.count for part in self.parts), dtype=torch.long, device=CPU)
-        for part in self.parts:
-            places[part.to(CPU).columns] = self.places(part)
-        return places
+        """The `places` of the weight's entries, and then of the bias's."""
+        return torch.cat([self.places(part) for part in self.parts])
+
+    def own(self, values: Tensor) -> Tensor:
+        """From values (..., S) for a whole subnet, those that go with `all_places`."""
+        return torch.cat([values[..., part.to(values.device).columns] for part in self.parts], -1)
 
     def matrix_of(self, values: Tensor) -> Tensor:
         """Lay out (..., S) as (..., C, features), with zeros where nothing is selected."""
         flat = values.new_zeros(*values.shape[:-1], math.prod(self.shape))
-        flat[..., self.all_places().to(values.device)] = values
+        flat[..., self.all_places().to(values.device)] = self.own(values)
         return flat.unflatten(-1, self.shape)
 
 
@@ -137,11 +140,29 @@ class OutputCovariances(NamedTuple):
             diagonal = diagonal * (1 - 2 * weights) + common
         return OutputCovariances(diagonal, basis, self.gains, squares).variances()
 
-    def first_matrix(self) -> Tensor:
-        """The matrices (n, C, C) under the first prior."""
+    def along(self, vectors: Tensor) -> Tensor:
+        """The covariances (R, n, k, k) along k `vectors` (n, k, C) for each row."""
+        terms = []
+        if self.diagonal is not None:
+            terms.append((vectors * self.diagonal.unsqueeze(2)) @ vectors.mT)
+        if self.basis is not None and self.gains is not None:
+            projected = vectors @ self.basis
+            terms.append((projected * self.gains.unsqueeze(2)) @ projected.mT)
+        return sum(terms[1:], terms[0])
+
+    def first_matrix(self, dtype: torch.dtype = torch.float64) -> Tensor:
+        """The matrices (n, C, C) under the first prior, which need be no better than `dtype`."""
         if self.basis is None or self.gains is None:
             return self.variances()[0].diag_embed()
-        matrix = (self.basis * self.gains[0].unsqueeze(1)) @ self.basis.mT
+        if self.diagonal is not None:  # from which the rest may be taken away
+            dtype = torch.float64
+        basis = self.basis.to(dtype)
+        gains = self.gains[0].to(dtype)
+        if basis.ndim == 2 and basis.shape[0] <= _FEW_UNITS:  # many small products are slow
+            outer = basis.unsqueeze(1) * basis
+            matrix = (gains @ outer.flatten(0, 1).T).unflatten(1, outer.shape[:2])
+        else:
+            matrix = (basis * gains.unsqueeze(1)) @ basis.mT
         return matrix if self.diagonal is None else matrix + self.diagonal[0].diag_embed()
 
 
@@ -154,3 +175,7 @@ class ClosedForm(Constants, ABC):
     @abstractmethod
     def forward(self, features: Tensor) -> OutputCovariances:
         """The covariances for features (n, inputs + 1) in float64."""
+
+    def for_gaps(self, features: Tensor) -> OutputCovariances:
+        """The same, or only the first prior's with `centred_total`, if that is quicker."""
+        return self.forward(features)

@@ -12,6 +12,7 @@ from ..gram import GramCovariance
 from .base import ClosedForm, LastLayer, OutputCovariances
 
 _MOST_PADDING = 4  # times the selected entries, up to which each unit gets a table of its own
+_WHOLE_ROWS = 2**22  # elements, up to which stored rows are multiplied out
 _SMALL_TABLE = 2**20  # elements, up to which a table stays in float64
 
 
@@ -93,7 +94,7 @@ class DenseForm(ClosedForm):
         super().__init__()
         if root.numel() > _SMALL_TABLE:
             root = root.to(dtype)
-        self.product = _JacobianProduct(layer, layer.all_places(), root)
+        self.product = _JacobianProduct(layer, layer.all_places(), layer.own(root.T).T)
         self.diagonal = diagonal
         self.keep(gains=gains)
         self.row_elements = 3 * layer.form.outputs * len(root)
@@ -120,26 +121,32 @@ class GramForm(ClosedForm):
         ridges, scales = priors[:, :, None, None]
         relative_variances = covariance.deviations.square().expand(covariance.curvature.size)
         self.prior = DiagonalForm(layer, relative_variances / (ridges * scales)[:, 0])
-        self.keep(gains=-1 / (values + ridges) / (ridges * scales), vectors=vectors, inputs=None)
+        self.keep(gains=-1 / (values + ridges) / (ridges * scales), inputs=None)
         self.products = nn.ModuleList()
-        for part, weights in covariance.relative_variances:
+        own_parts = {part.position: part for part in layer.parts}
+        for stored, weights in covariance.relative_variances:
+            part = own_parts.get(stored.position)
+            if part is None:  # another head's
+                continue
             blocks = [rows.by_position[part.position] for rows in covariance.curvature.segments]
             factored = [block.double() for block in blocks if isinstance(block, Factored)]
-            if part is layer.weight and len(factored) == len(blocks) and not weights.ndim:
+            is_large = part is layer.weight and part.count * len(values) > _WHOLE_ROWS
+            if is_large and len(factored) == len(blocks) and not weights.ndim:
                 self._keep_factored(factored, float(weights))
+                self.keep(vectors=vectors)
                 continue
             rows = torch.cat([block.dense().flatten(0, 1).to(device).double() for block in blocks])
-            weighted = rows * weights.to(device)
-            self.products.append(_JacobianProduct(layer, layer.places(part), weighted.T))
+            rotated = (rows * weights.to(device)).T @ vectors
+            self.products.append(_JacobianProduct(layer, layer.places(part), rotated))
         self.row_elements = 4 * layer.form.outputs * len(values)
 
     def forward(self, features: Tensor) -> OutputCovariances:
         terms = [product(features) for product in self.products]
         if self.inputs is not None:
             kernel = (features[:, :-1] @ self.inputs)[:, self.owners]
-            terms.append(kernel.unsqueeze(1) * self.cotangents)
-        cross = sum(terms[1:], terms[0])
-        return OutputCovariances(self.prior(features).diagonal, cross @ self.vectors, self.gains)
+            terms.append((kernel.unsqueeze(1) * self.cotangents) @ self.vectors)
+        basis = sum(terms[1:], terms[0])
+        return OutputCovariances(self.prior(features).diagonal, basis, self.gains)
 
     def _keep_factored(self, blocks: list[Factored], weight: float) -> None:
         inputs = torch.cat([block.inputs for block in blocks])

@@ -20,14 +20,15 @@ from .dense import DenseForm, DiagonalForm, GramForm
 from .kron import KronForm, WithLengths, layers_with_inputs
 from .marginal import MarginalForm
 
-_FEW_WEIGHTS = 2048  # for which stored rows are multiplied out, so that nothing has to cancel
+_TOO_COSTLY = "The last layer's closed form costs more than it may."
+_FEW_WEIGHTS = 512  # for which stored rows give a dense precision, so that nothing has to cancel
 
 
 @singledispatch
 def closed_form_of(covariance: Covariance, layer: LastLayer, spec: FormSpec) -> ClosedForm:
     """Make the tables for a layer, or raise TooLargeError if they cost more than `spec` allows.
 
-    The layer must hold all of the posterior, or be one of `layers_with_inputs`.
+    The form is that of the layer's marginal posterior, if the subnet has other tensors too.
     """
     values = covariance.curvature.independent_values()
     if values is not None:
@@ -54,25 +55,33 @@ def _of_full(covariance: FullCovariance, layer: LastLayer, spec: FormSpec) -> Cl
 def _of_gram(covariance: GramCovariance, layer: LastLayer, spec: FormSpec) -> ClosedForm:
     size = covariance.curvature.size
     rows = covariance.curvature.kept_rows
-    if size <= _FEW_WEIGHTS or 8 * rows**2 >= spec.dtype.itemsize * size**2:
+    if size <= _FEW_WEIGHTS or rows > size:
         return _dense_form(covariance, layer, spec)
-    _require_room(rows * (rows + size), spec, factorised=rows)
+    _require_room(rows * size, spec)
     return GramForm(layer, covariance, priors_of(covariance, spec))
 
 
 @closed_form_of.register
 def _of_kron(covariance: KronCovariance, layer: LastLayer, spec: FormSpec) -> ClosedForm:
     priors = priors_of(covariance, spec)
-    _require_room(priors.shape[1] * math.prod(layer.shape), spec)
     positions = tuple(part.position for part in layer.parts)
-    for block in layers_with_inputs(covariance):
+    blocks = layers_with_inputs(covariance)
+    for block in blocks:
         if block.positions == positions and block.form == layer.form:
-            return KronForm(block, priors)
+            # As on the exact route, only the model's last layer scores its own inputs.
+            return KronForm(block, priors, has_lengths=block is blocks[-1])
         if len(covariance.layers) == 2 and block.positions == positions[:1]:
-            return WithLengths(_dense_form(covariance, layer, spec), KronForm(block, priors))
+            return WithLengths(_factorised_form(covariance, layer, spec), KronForm(block, priors))
     values = _kron_diagonal(covariance)
     if values is not None:
         return _diagonal_form(covariance, layer, spec, values)
+    return _factorised_form(covariance, layer, spec)
+
+
+def _factorised_form(covariance: Covariance, layer: LastLayer, spec: FormSpec) -> ClosedForm:
+    """The dense form, for a structure that has no need of its own to factorise all of G."""
+    if covariance.curvature.size > spec.most_factorised:
+        raise TooLargeError(_TOO_COSTLY)
     return _dense_form(covariance, layer, spec)
 
 
@@ -99,7 +108,7 @@ def _diagonal_form(
 
 def _dense_form(covariance: Covariance, layer: LastLayer, spec: FormSpec) -> ClosedForm:
     size = covariance.curvature.size
-    _require_room(size**2, spec, factorised=size)
+    _require_room(size**2, spec)
     what = f"A dense precision over {size:,} weights"
     require_memory(32 * size**2, covariance.device, what, "Select the layer whole.")
     deviations = covariance.deviations.expand(size)
@@ -128,6 +137,6 @@ def _spectral_form(
     return DenseForm(layer, root, gains, spec.dtype)
 
 
-def _require_room(elements: float, spec: FormSpec, factorised: float = 0) -> None:
-    if 8 * elements > spec.most_bytes or factorised > spec.most_factorised:
-        raise TooLargeError("The last layer's closed form costs more than it may.")
+def _require_room(elements: float, spec: FormSpec) -> None:
+    if 8 * elements > spec.most_bytes:
+        raise TooLargeError(_TOO_COSTLY)

@@ -12,6 +12,8 @@ from ..kron.inputs import KronInputScores, length_weights
 from ..kron.solve import LayerCovariance
 from .base import ClosedForm, OutputCovariances
 
+_KEPT_PRIORS = 3  # a prediction has no more; a calibration has dozens
+_KEPT_GAINS = 2**21
 _SKETCH_SEED = 1  # saved calibrations depend on it
 
 
@@ -53,42 +55,78 @@ class KronForm(ClosedForm):
 
     rotation: Tensor
     feature_weights: Tensor | None  # for what a sketched input factor leaves out
-    gains: Tensor
+    gains: Tensor  # (R, inputs' eigenvalues, units' eigenvalues), or the first prior's alone
+    products: Tensor | None  # of those eigenvalues, from which the other gains are then made
+    total_gains: Tensor | None  # (inputs' eigenvalues, R), for `centred_total`
     basis: Tensor
     squares: Tensor
-    length_weights: Tensor
+    length_weights: Tensor | None
 
-    def __init__(self, layer: LayerInputs, priors: Tensor) -> None:
+    def __init__(self, layer: LayerInputs, priors: Tensor, has_lengths: bool = True) -> None:
         super().__init__()
         left = layer.covariance.left
         right = layer.covariance.right
         assert left.vectors is not None and right.vectors is not None
         absent_bias = layer.form.inputs + 1 - right.order
         scales = pad(right.scaled(right.values.new_ones(right.order)), (0, absent_bias))[:, None]
-        ridges, divisors = priors[:, :, None, None]
         products = right.values[0, :, None] * left.values[0]
+        self.has_remainder = left.has_remainder
+        self._priors = priors
+        self._relative_variances = layer.covariance.relative_variances
+        count = priors.shape[1]
+        keeps_all = count <= _KEPT_PRIORS or count * products.numel() <= _KEPT_GAINS
+        kept = range(count if keeps_all else 1)
         self.keep(
             rotation=scales * pad(right.vectors[0], (0, 0, 0, absent_bias)),
             feature_weights=scales.square() if right.has_remainder else None,
-            gains=1 / (products + ridges / layer.covariance.relative_variances) / divisors,
+            gains=torch.stack([self._gains(products, prior) for prior in kept]),
+            products=None if keeps_all else products,
             basis=left.vectors[0],
             squares=left.vectors[0].square().T,
-            length_weights=length_weights(right)[0],
+            length_weights=length_weights(right)[0] if has_lengths else None,
         )
-        self.has_remainder = left.has_remainder
-        self.row_elements = 4 * len(ridges) * left.order + 2 * right.order
+        self.keep(total_gains=(self.gains @ self._centred_shares()).T if keeps_all else None)
+        self.row_elements = 4 * count * left.order + 2 * right.order
 
     def forward(self, features: Tensor) -> OutputCovariances:
+        squares = self._squares(features)
+        if self.products is None:
+            return self._covariances(squares, squares @ self.gains)
+        priors = range(self._priors.shape[1])
+        gains = [squares @ self._gains(self.products, prior) for prior in priors]
+        return self._covariances(squares, torch.stack(gains))
+
+    def for_gaps(self, features: Tensor) -> OutputCovariances:
+        if self.total_gains is None:
+            return self.forward(features)
+        squares = self._squares(features)
+        covariances = self._covariances(squares, (squares @ self.gains[0]).unsqueeze(0))
+        return covariances._replace(centred_total=(squares @ self.total_gains).T)
+
+    def _gains(self, products: Tensor, prior: int) -> Tensor:
+        ridge, scale = self._priors[:, prior]
+        return (products + ridge / self._relative_variances).mul_(scale).reciprocal_()
+
+    def _centred_shares(self) -> Tensor:
+        """What each of the units' eigenvalues adds to the sum of the centred variances."""
+        shares = (self.basis - self.basis.mean(dim=0)).square().sum(dim=0)
+        if not self.has_remainder:
+            return shares
+        return torch.cat([shares, len(self.basis) - 1 - shares.sum(dim=0, keepdim=True)])
+
+    def _squares(self, features: Tensor) -> Tensor:
         squares = (features @ self.rotation).square()
-        if self.feature_weights is not None:
-            rest = features.square() @ self.feature_weights - squares.sum(dim=1, keepdim=True)
-            squares = torch.cat([squares, rest.clamp(min=0)], dim=1)
-        gains = squares @ self.gains
+        if self.feature_weights is None:
+            return squares
+        rest = features.square() @ self.feature_weights - squares.sum(dim=1, keepdim=True)
+        return torch.cat([squares, rest.clamp(min=0)], dim=1)
+
+    def _covariances(self, squares: Tensor, gains: Tensor) -> OutputCovariances:
         diagonal = None
         if self.has_remainder:
             diagonal = gains[..., -1:].expand(-1, -1, self.basis.shape[0])
             gains = gains[..., :-1] - gains[..., -1:]
-        lengths = squares @ self.length_weights
+        lengths = None if self.length_weights is None else squares @ self.length_weights
         return OutputCovariances(diagonal, self.basis, gains, self.squares, lengths)
 
 

@@ -1,10 +1,13 @@
 """Tiny models whose last layers are hard in different ways, and data for them."""
 
+from unittest.mock import patch
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import subnetlap as sl
+from subnetlap.prediction.closed_form.predictor import ClosedFormPredictor
 
 FIELDS = ("mean", "variance", "probs", "total_variance", "novelty")
 
@@ -93,6 +96,11 @@ def fitted(model, x, likelihood="classification", subnet=None, calibrated=False,
     )
     laplace = sl.fit(model, train, likelihood, subnet, **options)
     return laplace.calibrate(validation) if calibrated else laplace
+
+
+def exact_route():
+    """A context in which every call takes backward passes, even for a last layer."""
+    return patch.object(ClosedFormPredictor, "suits", return_value=False)
 
 
 def head(model, step=1):
