@@ -22,6 +22,7 @@ class Labels:
     """Reads a likelihood's targets. This default takes one number for each output."""
 
     are_shifted: ClassVar[bool] = False  # whether each position predicts the label after it
+    ignore_index: int = IGNORED  # the class label that stands for none
     may_be_missing: ClassVar[bool] = False  # whether NaN stands for a real target that is not known
 
     def configure(self, call: ModelCall) -> ModelCall:
