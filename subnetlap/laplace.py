@@ -18,7 +18,7 @@ from .posterior.state import FitState
 from .prediction.predictor import LINKS, SAMPLED_LINKS, Wanted
 from .prediction.result import Prediction
 from .prediction.sampled import Sampling
-from .serving import to_module
+from .serving import Promises, to_module
 from .storage import checkpoint
 from .subnet import Subnet
 from .support.devices import CPU
@@ -306,14 +306,27 @@ class Laplace:
         ranks = Ranks(group, self._fitted.differentiator.model)
         return self._after_reading(lambda fitted: fitted.update(data, bool(move_mean), ranks))
 
-    def to_module(self, *, backward: bool = True, example: Inputs | None = None) -> nn.Module:
+    def to_module(
+        self,
+        level: float | None = None,
+        risk: float | None = None,
+        *,
+        by_class: bool = False,
+        allow_empty: bool = True,
+        backward: bool = True,
+        example: Inputs | None = None,
+    ) -> nn.Module:
         """A module that takes the model's inputs, and returns `predict`'s numbers in a dict.
 
-        Its keys are `mean`, `variance`, `probs` or `total_variance`, and `novelty`. It runs its own
-        copy of the model, in eval mode, and checks nothing again. For a last layer it is plain
-        tensor code, which can be compiled and exported; its `exportable` says so.
+        Its keys are `mean`, `variance`, `probs` or `total_variance`, and `novelty`; after
+        `calibrate`, also `novelty_p_value` and any decisions. It runs its own copy of the model, in
+        eval mode, and checks nothing again. For a last layer it is plain tensor code, which can be
+        compiled and exported; its `exportable` says so.
 
         Args:
+            level: adds `prediction_set`, or for real targets the conformal `low` and `high`.
+            risk: adds `accepted`, at a confidence of 0.9.
+            by_class, allow_empty: as for `Prediction.prediction_set`.
             backward: False asks for such code for any other posterior too, after `calibrate`. The
                 link then reads no variance, so unless the fit was a classifier's default, its
                 numbers are not `predict`'s.
@@ -323,7 +336,8 @@ class Laplace:
         >>> list(predictor(x[:5]))
         ['mean', 'variance', 'probs', 'novelty']
         """
-        return to_module(self._fitted, backward=backward, example=example)
+        promises = Promises(level, risk, by_class, allow_empty)
+        return to_module(self._fitted, promises, backward=backward, example=example)
 
     def to(self, device: torch.device | str | int) -> "Laplace":
         """This posterior on `device`, calibration and all. Move the model there first, yourself.

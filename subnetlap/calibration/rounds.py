@@ -6,7 +6,7 @@ which saves a third set of draws.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +22,7 @@ from ..novelty.features import ROW_FIELDS, NoveltyFeatures
 from ..posterior.linearisation import linearise
 from ..prediction.calibration import Calibration
 from ..prediction.drawn.examples import Examples
+from ..prediction.drawn.passes import Passes
 from ..prediction.drawn.ridges import Round, at_ridge, first_ridge, next_ridge
 from ..prediction.predictor import Measurement, Wanted
 from ..support import budget
@@ -90,6 +91,12 @@ class Rounds(Strategy[AnnotatedBatch]):
                 terms += evidence_terms(group.likelihood, group.layout.fold(one["mean"]), y)
             del fields, one
         return terms
+
+    def outputs(self, examples: _Inputs) -> Iterator[tuple[Tensor, Tensor]]:
+        passes = Passes(self.predictor.session, self.predictor.state, wanted=[])
+        for group, f in passes.logits(examples.batches):
+            yield f, group.y
+            del f
 
     def _widest_log_ridge(self, tuning: _Inputs, candidates: list[float]) -> float:
         """That of the widest prior within its share of the tolerance."""

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from ..jacobians.differentiator import Session
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.choice import choose_predictor
-from ..prediction.drawn.examples import PartT
+from ..prediction.drawn.examples import Examples, PartT
 from ..prediction.predictor import Wanted
 from .rounds import Rounds
 from .strategy import Strategy
@@ -67,15 +68,31 @@ def _calibrate(
     if shifted is not None and not shifted.labelled:
         raise SubnetlapError("shifted has no targets that count; leave it out, or label it.")
 
+    scores = _scores_with_margins(strategy, [tuning, held_back])
     calibration, tuning_terms = strategy.tune(tuning, shifted)
 
     # Score the held-back examples, as `predict` will score new ones.
-    scores = HeldBackScores(calibration.state.likelihood)
     held_back_terms = strategy.score(calibration, held_back, scores)
     _warn_of_training_data(calibration.state, tuning_terms + held_back_terms)
 
+    # A module with a link of its own needs guarantees of its own.
+    if calibration.forward_only is not None:
+        own_scores = _scores_with_margins(strategy, [tuning, held_back])
+        strategy.score_without_backward(calibration, held_back, own_scores)
+        forward_only = replace(calibration.forward_only, guarantees=own_scores.finish())
+        calibration = replace(calibration, forward_only=forward_only)
+
     rival_scale = strategy.fit_rival(calibration, [tuning, held_back])
     return replace(calibration, guarantees=scores.finish(), rival_scale=rival_scale)
+
+
+def _scores_with_margins(
+    strategy: Strategy[PartT], halves: list[Examples[PartT]]
+) -> HeldBackScores:
+    """Nothing tunes the network's own margins, so those of both halves can back abstention."""
+    scores = HeldBackScores(strategy.predictor.state.likelihood)
+    scores.add_margins(chain.from_iterable(map(strategy.outputs, halves)))
+    return scores
 
 
 def _warn_of_training_data(state: FitState, evidence_terms: Tensor) -> None:

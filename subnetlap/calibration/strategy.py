@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Generic
 
@@ -52,6 +52,16 @@ class Strategy(ABC, Generic[PartT]):
         self, calibration: Calibration, held: Examples[PartT], into: HeldBackScores
     ) -> Tensor:
         """Add the held-back examples' predictions to the scores, and sum their `evidence_terms`."""
+
+    def score_without_backward(
+        self, calibration: Calibration, held: Examples[PartT], into: HeldBackScores
+    ) -> None:
+        """The same under `calibration.forward_only`, for a strategy whose `tune` gives one."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def outputs(self, examples: Examples[PartT]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Give the network's folded outputs and the targets, a few examples at a time."""
 
     def fit_rival(self, calibration: Calibration, halves: list[Examples[PartT]]) -> float:
         """Find the plain network's best scale on all examples, unless `tune` has settled it."""

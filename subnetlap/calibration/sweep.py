@@ -15,6 +15,7 @@ from ..data.batches import Batch
 from ..decisions.held_back import HeldBackScores
 from ..evaluation.scorers import row_sample, scorer_for
 from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.base import Fields
 from ..likelihoods.links.classes import ClassLink
 from ..model.layout import TOGETHER, OutputLayout
 from ..novelty.features import NoveltyFeatures, is_flat
@@ -158,14 +159,22 @@ class Sweep(Strategy[Measured]):
         state = calibration.state
         place = self._nearest(state.covariance.ridge)
         for part in held.parts:
-            likelihood = part.likelihood.at_noise_factor(state.noise)
             spread = part.columns["spreads"][:, :, place] / state.scale_at(state.noise)
-            novelty = calibration.novelty_of(part.features(), part.layout)
-            fields = calibration.fields(likelihood, part.layout, part.f, spread, novelty)
-            fields["novelty"] = novelty
-            fields = {name: v.to(self.predictor.session.dtype) for name, v in fields.items()}
-            into.add(fields, part.y, part.layout)
+            into.add(self._predicted(calibration, state.noise, part, spread), part.y, part.layout)
         return _evidence_terms(held.parts)
+
+    def score_without_backward(
+        self, calibration: Calibration, held: _Sample, into: HeldBackScores
+    ) -> None:
+        tuned = calibration.forward_only
+        assert tuned is not None
+        served = replace(calibration, adjustment=tuned.adjustment, novelty=tuned.novelty)
+        for part in map(Measured.without_variance, held.parts):
+            spread = part.columns["spreads"][:, :, 0]
+            into.add(self._predicted(served, tuned.noise, part, spread), part.y, part.layout)
+
+    def outputs(self, examples: _Sample) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((part.columns["outputs"], part.y) for part in examples.parts)
 
     def fit_rival(self, calibration: Calibration, halves: list[_Sample]) -> float:
         tuning, held_back = halves
@@ -179,6 +188,16 @@ class Sweep(Strategy[Measured]):
             targets, counted = scorer.targets(likelihood.labels.observed(part.y), rows)
             sample.add({"rows": rows[counted], "targets": targets[counted]})
         return scorer.best_scale(**sample.sample())
+
+    def _predicted(
+        self, calibration: Calibration, noise: float, part: Measured, spread: Tensor
+    ) -> Fields:
+        """The fields that these examples would get as new ones, rounded as those are."""
+        likelihood = part.likelihood.at_noise_factor(noise)
+        novelty = calibration.novelty_of(part.features(), part.layout)
+        fields = calibration.fields(likelihood, part.layout, part.f, spread, novelty)
+        fields["novelty"] = novelty
+        return {name: values.to(self.predictor.session.dtype) for name, values in fields.items()}
 
     def _tune_link(
         self, tuning: list[Measured], shifted: list[Measured], searched: slice

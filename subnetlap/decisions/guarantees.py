@@ -1,193 +1,205 @@
-"""Decisions that hold in finite samples, from the scores of held-back calibration examples.
-
-Examples are exchangeable, and the positions of one example are not. So each example has the same
-weight, shared between its positions, as in conformal risk control (Angelopoulos et al.).
-"""
+"""The calibration examples' scores, and the rules with guarantees that follow from them."""
 
 import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..errors import SubnetlapError, warn
-from ..model.layout import OutputLayout
 from ..support.devices import CPU
 from ..support.saved import Saved
-from .abstention import fewest_trials, lowest_safe_log_odds
+from .abstention import Record, fewest_examples
+from .quantiles import SortedScores, by_group, fewest_to_cover
+from .rules import AcceptRule, IntervalRule, PValueRule, SetRule
+from .version_2 import lowest_safe_log_odds
 
 ONE_IN = 3  # of the calibration examples is held back
 MOST_EXAMPLES = 20_000  # whose scores are kept
+MOST_POSITIONS = 64  # that are kept of one example, unless each output has a column
+CONFIDENCE = 0.9  # of abstention, by default
+RANKINGS = ("margin", "log_odds", "doubt")  # a calibration of classes has one of these tables
+TABLES = ("misfit", "class_misfit", "class", "novelty", *RANKINGS, "wrong")
 
-# A score that ties with a held-back one must still tie after another batch's rounding.
-_ROUNDING = 1e-4
-_ROUNDING_OF_PROBS = 3e-7
-TABLES = ("misfit", "doubt", "wrong", "novelty")
+_BEYOND_THE_MOST_NOVEL = 1.0  # standard deviations, from where nothing is accepted
+_MOST_NAMED = 8  # classes or outputs in a warning
 
 
 @dataclass(frozen=True, eq=False)
 class Guarantees:
-    """The scores of the held-back examples, and the decisions that follow from them.
+    """The scores of calibration examples, from which each kind of decision gets its rule.
 
     Each table is (examples, some of their positions) in float32 on the CPU, with NaN for no
-    position. `misfit` is the true target's conformal score, `doubt` minus the log-odds of the
-    likeliest class, `wrong` whether that class was wrong, and `novelty` the prediction's.
+    position. `misfit` is the true target's conformal score, and `novelty` the prediction's.
+    `class_misfit` has the misfits at positions of each `class` that an example holds.
+
+    `wrong` says whether the likeliest class was wrong, beside one of the `RANKINGS`: the `margin`
+    of all the examples; or, of the held-back ones, its `log_odds`, which format version 2 negates
+    as `doubt`.
     """
 
     tables: Mapping[str, Tensor]
     axis: int | None  # of the outputs' layout
     shape: tuple[int, ...] | None  # of every real target, if `misfit` has a column for each entry
-    _sorted: dict[str, "_SortedScores"] = field(default_factory=dict, init=False, repr=False)
+    classes: int | None = None  # how many there are, if `class` is among the tables
+    _lowest_safe: dict[tuple[float, float], float] = field(default_factory=dict, repr=False)
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether there are sets and abstention."""
+        return "wrong" in self.tables
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether the targets are real, and their likelihood gives them a deviation."""
+        return "misfit" in self.tables and not self.has_classes
 
     def reaches(self, level: float) -> bool:
         """Whether there are enough examples for sets or intervals at this `level`."""
-        return self._scores("misfit").examples >= _fewest_examples(level)
+        return self._misfits.examples >= fewest_to_cover(level)
 
-    def prediction_set(self, probs: Tensor, level: float, top_k: bool = False) -> Tensor:
-        """Mark the classes of a set that holds the true one with a chance of at least `level`.
+    def set_rule(self, level: float, by_class: bool = False, allow_empty: bool = True) -> SetRule:
+        """Make sets that hold the true class with a chance of at least `level`."""
+        bounds = [self._bound(level, " with a label" if self.axis else " with a true label")]
+        if by_class:
+            bounds = [*self._class_bounds(level), math.inf]
+        return SetRule(self.axis, bounds, self._misfits.scores[[0, -1]], allow_empty)
 
-        With `top_k`, `probs` are those of the likeliest few classes, in order.
-        """
-        layout = OutputLayout(tuple(probs.shape[1:]), self.axis)
-        return layout.unfold(self.folded_set(layout.fold(probs.detach()), level, top_k=top_k))
+    def interval_rule(self, level: float) -> IntervalRule:
+        """Make intervals that hold a real target with a chance of at least `level`."""
+        pooled = self._bound(level)
+        outputs = 0 if self.shape is None else math.prod(self.shape)
+        bounds = self._group_bounds(level, outputs, "output", "they take the bound of all outputs")
+        return IntervalRule([bounds.get(output, pooled) for output in range(outputs + 1)])
 
-    def folded_set(self, probs: Tensor, level: float, *, top_k: bool = False) -> Tensor:
-        """The same as `prediction_set`, for probabilities (batch, positions, width)."""
-        misfits = self._scores("misfit")
-        bound = misfits.bound(level, " with a label" if self.axis else " with a true label")
-        # Logits that calibration shrank to next to nothing have had their rounding shrunk too.
-        uniform = math.log(max(1, probs.shape[2] - 1) if self.axis else 2)
-        extent = min(1.0, float((misfits.scores[[0, -1]] - uniform).abs().max()))
-        bound += (_ROUNDING * extent + _ROUNDING_OF_PROBS) * (1 + abs(bound))
-        if top_k:
-            likeliest_left_out = _left_out(probs).minimum(probs[..., -1:])
-            if bool((-likeliest_left_out.logit() <= bound).any()):
-                raise SubnetlapError(
-                    f"At level={level:g}, a set may hold more than the {probs.shape[2]} classes of "
-                    "this prediction; predict with a larger top_k, or without it."
-                )
-        scores = _top_k_scores(probs) if top_k else class_scores(probs)
-        return ~(scores > bound)  # so a row of NaN rules no class out
-
-    def interval(self, mean: Tensor, variance: Tensor, level: float) -> tuple[Tensor, Tensor]:
-        """Give the ends of intervals that hold a real target with a chance of at least `level`."""
-        factor: Tensor | float = self._scores("misfit").bound(level)
-        if tuple(mean.shape[1:]) == self.shape:
-            factor = mean.new_tensor(self._bounds_by_output(level)).view(mean.shape[1:])
-        rounding = 2 * torch.finfo(mean.dtype).eps * mean.abs()
-        reach = (1 + _ROUNDING) * factor * variance.sqrt() + rounding
-        return mean - reach, mean + reach
-
-    def accepted(self, probs: Tensor, risk: float, confidence: float, top_k: bool) -> Tensor:
-        """Mark the positions among which the likeliest class errs at most at the rate `risk`."""
-        doubt = self._table("doubt")
-        counted = ~doubt.isnan()
+    def accept_rule(self, risk: float, confidence: float = CONFIDENCE) -> AcceptRule:
+        """Make abstention with an error rate of at most `risk`. Warns if it accepts nothing."""
         asked = f"risk={risk:g} at confidence={confidence:g}"
-        _require(fewest_trials(risk, confidence), int(counted.sum()), asked, " with a label")
-        wrong = self._table("wrong")[counted].bool().numpy()
-        lowest = lowest_safe_log_odds(-doubt[counted].double().numpy(), wrong, risk, confidence)
-        layout = OutputLayout(tuple(probs.shape[1:]), self.axis)
-        probs = layout.fold(probs.detach())
-        log_odds = -_top_k_scores(probs)[..., 0] if top_k else top_log_odds(probs)[0]
-        positions = () if layout.shape == (1,) else layout.position_shape
-        return (log_odds > lowest).reshape(len(probs), *positions)
+        by_margin = "margin" in self.tables
+        one_in = 1 if by_margin else ONE_IN
+        record = self._record
+        _require(fewest_examples(risk, confidence), len(record), asked, " with a label", one_in)
+        if (risk, confidence) not in self._lowest_safe:
+            self._lowest_safe[risk, confidence] = self._find_lowest_safe(risk, confidence)
+        lowest = self._lowest_safe[risk, confidence]
+        if lowest == math.inf:
+            warn(
+                f"Nothing can be accepted at {asked}. {record.shortfall(risk, confidence, one_in)}"
+            )
+        # A network is often surest far from its data, of which the calibration says nothing.
+        most_novelty = float(self._novelties.scores[-1]) + _BEYOND_THE_MOST_NOVEL
+        if "doubt" in self.tables:
+            most_novelty = math.inf
+        return AcceptRule(self.axis, "margin" if by_margin else "log_odds", lowest, most_novelty)
 
-    def p_values(self, novelty: Tensor) -> Tensor:
-        """Give the share of the held-back examples, and this one, that are at least as novel."""
-        held_back = self._scores("novelty")
-        _require(1, held_back.examples, "A p-value")
-        values = novelty.detach().to(CPU).double()
-        rounding = _ROUNDING * (1 + values.abs()).nan_to_num(posinf=0)
-        shares = held_back.share_at_least(values - rounding).masked_fill(values.isnan(), math.nan)
-        return shares.to(novelty.dtype).to(novelty.device)
+    def p_value_rule(self) -> PValueRule:
+        """Make the share of the held-back examples, and a new one, that are at least as novel."""
+        _require(1, self._novelties.examples, "A p-value")
+        return PValueRule(self._novelties.scores, self._novelties.p_values())
 
     def saved(self) -> Saved:
-        """Give what a file keeps of the guarantees, for which it needs format version 2."""
-        header = {"axis": self.axis, "shape": self.shape, "tables": list(self.tables)}
+        """Give what a file keeps of the guarantees."""
+        header = {"axis": self.axis, "shape": self.shape, "classes": self.classes}
         tensors = {f"held_back.{name}": table for name, table in self.tables.items()}
-        return Saved({"held_back": header}, tensors)
+        return Saved({"held_back": header | {"tables": list(self.tables)}}, tensors)
 
     @classmethod
-    def restore(cls, saved: Saved) -> Self:
-        """Read what `saved` gave. A KeyError says that the file is damaged."""
+    def restore(cls, saved: Saved, class_dim: int | None) -> Self:
+        """Read what `saved` gave, for a fit with that class axis. A KeyError says it is damaged."""
         header = saved.header["held_back"]
-        tables = {name: saved.tensors[f"held_back.{name}"] for name in header["tables"]}
-        lengths = {len(table) for table in tables.values()}
-        are_tables = all(t.ndim == 2 and t.dtype == torch.float32 for t in tables.values())
+        tables = saved.under("held_back.").tensors
+        if set(header["tables"]) != set(tables) or (header["axis"] or None) != class_dim:
+            raise KeyError("held_back")
         shape = None if header["shape"] is None else tuple(header["shape"])
-        if set(tables) - set(TABLES) or not are_tables or len(lengths) > 1:
+        in_order = {name: tables[name] for name in header["tables"]}
+        guarantees = cls(in_order, header["axis"], shape, header.get("classes"))
+        if not (_fit_each_other(tables) and guarantees._header_fits_tables()):
             raise KeyError("held_back")
-        if shape is not None and math.prod(shape) != tables["misfit"].shape[1]:
-            raise KeyError("held_back")
-        return cls(tables, header["axis"], shape)
+        return guarantees
 
-    def _bounds_by_output(self, level: float) -> list[float]:
-        """Each real output's own bound, or that of all where too many targets were missing."""
-        columns = [_SortedScores(column) for column in self.tables["misfit"].split(1, dim=1)]
-        rare = [
-            at for at, scores in enumerate(columns) if scores.examples < _fewest_examples(level)
-        ]
-        if rare:
-            warn(
-                f"The outputs {rare} had too few calibration targets for a promise of their own at "
-                f"level={level:g}, so they take the bound of all outputs. Calibrate on more."
+    def _header_fits_tables(self) -> bool:
+        if (self.classes is None) == ("class" in self.tables):
+            return False
+        if self.classes is not None and (self.tables["class"] >= self.classes).any():
+            return False
+        if not self.has_intervals:
+            return self.shape is None
+        misfit = self.tables["misfit"]
+        if self.shape is not None:
+            return math.prod(self.shape) == misfit.shape[1]
+        # Outputs have no columns of their own only if they are too many, or differ in number.
+        return misfit.shape[1] in (1, MOST_POSITIONS) or bool(misfit.isnan().any())
+
+    def _bound(self, level: float, which: str = "") -> float:
+        _require(fewest_to_cover(level), self._misfits.examples, f"level={level:g}", which)
+        return self._misfits.bound(level)
+
+    def _class_bounds(self, level: float) -> list[float]:
+        if "doubt" in self.tables:
+            raise SubnetlapError(
+                "by_class needs the calibration examples' classes, which an earlier release did "
+                "not save; call laplace = laplace.calibrate(validation) again."
             )
-        for at in rare:
-            columns[at] = self._scores("misfit")
-        return [scores.bound(level) for scores in columns]
+        if self.classes is None:
+            raise SubnetlapError(
+                "by_class cannot tell which axis of these yes-or-no outputs holds the classes; "
+                "leave it out, or give each class a head of its own."
+            )
+        bounds = self._group_bounds(level, self.classes, "class", "every set holds them")
+        return [bounds.get(label, math.inf) for label in range(self.classes)]
+
+    def _group_bounds(self, level: float, count: int, kind: str, instead: str) -> dict[int, float]:
+        """Bound each of `count` classes or outputs, and warn of those with too few examples."""
+        needed = fewest_to_cover(level)
+        examples = [self._groups[at].examples if at in self._groups else 0 for at in range(count)]
+        rare = [at for at in range(count) if examples[at] < needed]
+        if rare:
+            named = [f"{kind} {at} has {examples[at]}" for at in rare[:_MOST_NAMED]]
+            if len(rare) > _MOST_NAMED:
+                named.append(f"and {len(rare) - _MOST_NAMED:,} more have too few")
+            warn(
+                f"A promise of its own at level={level:g} takes {needed} held-back examples of "
+                f"each {kind}, but {', '.join(named)}. So {instead}. Calibrate on about "
+                f"{ONE_IN * needed} of each or more, as one in {ONE_IN} is held back."
+            )
+        return {at: self._groups[at].bound(level) for at in range(count) if examples[at] >= needed}
+
+    def _find_lowest_safe(self, risk: float, confidence: float) -> float:
+        record = self._record
+        if "doubt" in self.tables:
+            return lowest_safe_log_odds(record.sureness[:, 0], record.wrong[:, 0], risk, confidence)
+        return record.lowest_safe(risk, confidence)
+
+    @cached_property
+    def _misfits(self) -> SortedScores:
+        return SortedScores.of(self._table("misfit"))
+
+    @cached_property
+    def _novelties(self) -> SortedScores:
+        return SortedScores.of(self._table("novelty"))
+
+    @cached_property
+    def _groups(self) -> dict[int, SortedScores]:
+        """The misfits of each class, or of each real output."""
+        if self.has_classes:
+            return by_group(self.tables["class_misfit"], self.tables["class"])
+        misfit = self.tables["misfit"]
+        return by_group(misfit, torch.arange(misfit.shape[1], device=CPU).expand_as(misfit))
+
+    @cached_property
+    def _record(self) -> Record:
+        name = next(name for name in RANKINGS if name in self.tables)
+        sureness = -self.tables[name] if name == "doubt" else self.tables[name]
+        labelled = ~sureness[:, 0].isnan()
+        wrong = self.tables["wrong"][labelled] == 1
+        return Record(sureness[labelled].double().numpy(), wrong.numpy())
 
     def _table(self, name: str) -> Tensor:
         return self.tables.get(name, torch.empty(0, 1, device=CPU))
-
-    def _scores(self, name: str) -> "_SortedScores":
-        if name not in self._sorted:
-            self._sorted[name] = _SortedScores(self._table(name))
-        return self._sorted[name]
-
-
-class _SortedScores:
-    """A table's scores in order, with the weight of the examples up to each."""
-
-    def __init__(self, table: Tensor) -> None:
-        present = ~table.isnan()
-        counts = present.sum(dim=1, keepdim=True)
-        self.examples = int((counts > 0).sum())
-        self.scores, order = table[present].double().sort()
-        weights = (present / counts.double())[present][order]
-        self.below = torch.cat([weights.new_zeros(1), weights.cumsum(dim=0)])
-
-    def bound(self, level: float, which: str = "") -> float:
-        """Find the score that a new example stays within, with a chance of at least `level`."""
-        _require(_fewest_examples(level), self.examples, f"level={level:g}", which)
-        place = int(torch.searchsorted(self.below[1:], level * (self.examples + 1) - 1e-7))
-        return float(self.scores[min(place, len(self.scores) - 1)])
-
-    def share_at_least(self, scores: Tensor) -> Tensor:
-        """Give the share of examples that score as high. A p-value counts the new one too."""
-        above = self.below[-1] - self.below[torch.searchsorted(self.scores, scores.contiguous())]
-        return ((1 + above) / (self.examples + 1)).clamp(max=1)
-
-
-def class_scores(probs: Tensor) -> Tensor:
-    """Score folded probabilities by minus their log-odds, which tell apart those near 1."""
-    if probs.shape[2] == 1:  # yes or no, where the other class's probability is not given
-        return -_log(probs)
-    top = probs.argmax(dim=2, keepdim=True)
-    rest = probs.scatter(2, top, 0).sum(dim=2, keepdim=True)
-    return _log((1 - probs).scatter(2, top, rest)) - _log(probs)
-
-
-def top_log_odds(probs: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the likeliest class's log-odds and label, (batch, positions). Yes is 0, and no 1."""
-    if probs.shape[2] == 1:
-        probs = torch.cat([1 - probs, probs], dim=2)
-        top, guess = probs.max(dim=2)
-        return _log(top) - _log(probs.amin(dim=2)), 1 - guess
-    top, guess = probs.max(dim=2)
-    return _log(top) - _log(probs.scatter(2, guess.unsqueeze(2), 0).sum(dim=2)), guess
 
 
 def check_share(name: str, value: float) -> float:
@@ -199,36 +211,39 @@ def check_share(name: str, value: float) -> float:
     return float(value)
 
 
-def _left_out(probs: Tensor) -> Tensor:
-    """The probability of all classes but these, less what rounding may have put there."""
-    return (1 - probs.sum(dim=2, keepdim=True) - torch.finfo(probs.dtype).eps).clamp(min=0)
+def _fit_each_other(tables: Mapping[str, Tensor]) -> bool:
+    """Whether these are tables that some calibration keeps. A KeyError says that they are not."""
+    if set(tables) - set(TABLES):
+        return False
+    if not all(table.ndim == 2 and table.dtype == torch.float32 for table in tables.values()):
+        return False
+    pairs = [(name, "wrong") for name in RANKINGS if name in tables]
+    if len(pairs) != ("wrong" in tables):
+        return False
+    if "class" in tables:
+        pairs.append(("class_misfit", "class"))
+    for scores, counts in ((tables[first], tables[second]) for first, second in pairs):
+        given = counts[~counts.isnan()]
+        if not torch.equal(scores.isnan(), counts.isnan()) or (given != given.round().abs()).any():
+            return False
+    return len({len(tables[name]) for name in ("misfit", "class", "novelty") if name in tables}) < 2
 
 
-def _top_k_scores(probs: Tensor) -> Tensor:
-    """`class_scores` of the likeliest few classes, in order."""
-    rest = probs[..., 1:].sum(dim=2, keepdim=True) + _left_out(probs)
-    return _log(torch.cat([rest, 1 - probs[..., 1:]], dim=2)) - _log(probs)
-
-
-def _fewest_examples(level: float) -> int:
-    return math.ceil(level / (1 - level) - 1e-7)
-
-
-def _log(probs: Tensor) -> Tensor:
-    return probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
-
-
-def _require(needed: int, available: int, asked: str, which: str = "") -> None:
-    """Refuse what was `asked` if too few examples are held back. `which` says which count."""
-    needed = max(needed, 1)
+def _require(
+    needed: int, available: int, asked: str, which: str = "", one_in: int = ONE_IN
+) -> None:
+    """Refuse what was `asked` if too few examples back it, which `one_in` so many do."""
     if available >= needed:
         return
+    cause = f"This posterior has {available}."
+    if one_in > 1:
+        cause = (
+            f"One in {one_in} is held back for guarantees, and this posterior has {available} of "
+            f"the {needed} that it takes."
+        )
+    cure = "Pass more examples to calibrate, or ask for less."
     if needed > MOST_EXAMPLES:
         cure = f"No more than {MOST_EXAMPLES} are kept, so ask for less."
-    else:
-        cure = "Pass more examples to calibrate, or ask for less."
     raise SubnetlapError(
-        f"{asked} needs at least {ONE_IN * needed} calibration examples{which}. "
-        f"One in {ONE_IN} is held back for guarantees, and this posterior has {available} of the "
-        f"{needed} that it takes. {cure}"
+        f"{asked} needs at least {one_in * needed} calibration examples{which}. {cause} {cure}"
     )

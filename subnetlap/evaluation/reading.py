@@ -16,7 +16,7 @@ from ..prediction.predictor import Predictor, Wanted
 from ..support import budget
 from ..support.devices import CPU
 from ..support.pieces import slices
-from ..support.reservoir import TableSample
+from .promises import with_weights
 from .scorers import Columns, Scorer, row_sample
 
 FOR_SCORING = Wanted(for_scoring=True)
@@ -67,13 +67,23 @@ class Reader:
         rows = scorer.rows(group.likelihood.link, layout.fold(fields["mean"]), layout)
         novelty = novelty.repeat_interleave(rows.shape[1] // novelty.shape[1], dim=1)
         real = _real_rows(group, rows.shape[1])
-        self._keep(self.inputs, real, partial(self._alarms, scorer), rows, novelty)
+        if real.any():
+            self.inputs.add(self._columns(real, partial(self._alarms, scorer), rows, novelty))
         if group.targets is not None:
             targets, counted = scorer.targets(group.likelihood.labels.observed(group.y), rows)
-            predicted = scorer.predicted(fields, layout)
-            score = partial(self._scores, scorer)
-            self._keep(self.labelled, counted, score, rows, predicted, targets)
+            if counted.any():
+                self._add_labelled(scorer, counted, rows, scorer.predicted(fields, layout), targets)
         self.examples += len(group.batch)
+
+    def _add_labelled(self, scorer: Scorer, counted: Tensor, *tensors: Tensor) -> None:
+        columns = self._columns(counted, partial(self._scores, scorer), *tensors)
+        if scorer.guarantees:
+            conformal = columns_of("conformal", columns)
+            if scorer.guarantees.classes and "class" not in conformal:
+                conformal["class"] = counted.nonzero()[:, 1]  # each yes-or-no output is one
+            weighted = with_weights(conformal, columns["example"])
+            columns |= {f"conformal.{name}": values for name, values in weighted.items()}
+        self.labelled.add(columns)
 
     def _alarms(self, scorer: Scorer, rows: Tensor, novelty: Tensor) -> Columns:
         rows = scorer.without_targets(rows)
@@ -98,10 +108,8 @@ class Reader:
             columns |= {f"{method}.{name}": values for name, values in table.items()}
         return columns
 
-    def _keep(
-        self, sample: TableSample, kept: Tensor, score: Callable[..., Columns], *tensors: Tensor
-    ) -> None:
-        """Score the `kept` rows of tensors (examples, rows, ...) into a sample, a few at a time."""
+    def _columns(self, kept: Tensor, score: Callable[..., Columns], *tensors: Tensor) -> Columns:
+        """Score the `kept` rows of tensors (examples, rows, ...), a few at a time."""
         examples, places = kept.nonzero().unbind(dim=1)
         # Filled in place. Small results that outlived each step would split the freed blocks of
         # a vocabulary's size, and the process would grow by 2 MB for each token.
@@ -114,8 +122,7 @@ class Reader:
                     columns[name] = values.new_empty(len(places), *values.shape[1:])
                 columns[name][block] = values
             del scores, values
-        if len(places):
-            sample.add(columns)
+        return columns
 
     def _add_densities(self, batch: Batch) -> None:
         """A user's own likelihood has a novelty, each example's NLL, and nothing else."""
@@ -144,6 +151,12 @@ class Reader:
                     "or infinity; drop that example, or mend the model."
                 )
         return fields["novelty"].to(CPU).double().reshape(len(batch), -1)
+
+
+def columns_of(method: str, columns: Columns) -> Columns:
+    """Give the columns that are named "method.score", under the scores' names."""
+    prefix = f"{method}."
+    return {name.removeprefix(prefix): columns[name] for name in columns if name.startswith(prefix)}
 
 
 def _real_rows(group: Linearisation, count: int) -> Tensor:

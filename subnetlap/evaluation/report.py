@@ -22,7 +22,9 @@ _LABELS = {
     "coverage": f"coverage at {LEVEL:.0%}",
     "size": "  mean size",
     "conformal_coverage": "conformal coverage",
+    "conformal_worst_class": "  of the worst class",
     "conformal_size": "  mean size",
+    "conformal_empty": "  share of empty sets",
     "error_auroc": "error AUROC ↑",
     "unfamiliar_auroc": "unfamiliar AUROC ↑",
 }

@@ -13,6 +13,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import NormalDist
 from typing import ClassVar
 
@@ -81,7 +82,10 @@ class Scorer(ABC):
 
     @abstractmethod
     def score_guarantee(self, predicted: Tensor, targets: Tensor) -> Columns:
-        """Give the conformal `coverage` and `size` of those rows. NaN where nothing is promised."""
+        """Give the conformal `coverage` of those rows, NaN where nothing is promised, and `size`.
+
+        Sets of a softmax's classes also give whether they are `empty`, and the target's `class`.
+        """
 
     def prepared(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Bring a few of the `rows`, and their targets, into the form that is scored."""
@@ -170,9 +174,13 @@ class ClassScorer(Scorer):
 
     def score_guarantee(self, predicted: Tensor, targets: Tensor) -> Columns:
         assert self.guarantees is not None
-        inside = self.guarantees.folded_set(predicted.unsqueeze(1), LEVEL)[:, 0].to(CPU)
-        coverage = self._coverage(inside, targets)
-        return {"coverage": coverage.double(), "size": inside.sum(dim=1).double()}
+        inside = self.guarantees.set_rule(LEVEL).folded(predicted.unsqueeze(1))[:, 0].to(CPU)
+        size = inside.sum(dim=1)
+        scores = {"coverage": self._coverage(inside, targets).double(), "size": size.double()}
+        if inside.shape[1] == 1:  # yes or no
+            return scores
+        labels = targets.argmax(dim=1) if targets.is_floating_point() else targets[:, 0]
+        return scores | {"empty": size == 0, "class": labels}
 
     def entropy(self, rows: Tensor) -> Tensor:
         return entropy_of(rows.log_softmax(dim=1))
@@ -223,8 +231,9 @@ class RealScorer(Scorer):
     def predicted(self, fields: Fields, layout: OutputLayout) -> Tensor:
         mean = fields["target_mean"].to(CPU).double()
         variance = fields["total_variance"].to(CPU).double()
-        ends = self.guarantees.interval(mean, variance, LEVEL) if self.guarantees else ()
-        return _as_rows([mean, variance, *ends], layout)
+        moments = {"target_mean": mean, "total_variance": variance}
+        ends = self._intervals(moments) if self.guarantees else {}
+        return _as_rows([mean, variance, *ends.values()], layout)
 
     def score(self, rows: Tensor, targets: Tensor) -> Columns:
         error = (targets[:, 0] - rows[:, 0]).abs()
@@ -256,6 +265,11 @@ class RealScorer(Scorer):
 
     def reliability(self, scores: Columns) -> Curve:
         return statistics.coverage_curve(scores["holding_level"])
+
+    @cached_property
+    def _intervals(self) -> Callable[[Fields], Fields]:
+        assert self.guarantees is not None
+        return self.guarantees.interval_rule(LEVEL)
 
 
 def scorer_for(

@@ -8,7 +8,10 @@ errors are summed within examples before they are squared, and subtracted for a 
 """
 
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +46,9 @@ class Statistic:
     value: float
     influence: Tensor  # (n,), summing to zero
     examples: Tensor | None  # (n,)
+
+    def __add__(self, other: "Statistic") -> "Statistic":
+        return Statistic(self.value + other.value, self.influence + other.influence, self.examples)
 
     def __sub__(self, other: "Statistic") -> "Statistic":
         return Statistic(self.value - other.value, self.influence - other.influence, self.examples)
@@ -81,13 +87,23 @@ def mean(values: Tensor, examples: Tensor | None = None) -> Statistic:
     return Statistic(float(values.mean()), (values - values.mean()) / len(values), examples)
 
 
+def weighted_mean(values: Tensor, weights: Tensor, examples: Tensor) -> Statistic:
+    """Take the mean of `values` (n,) under `weights`. A position of weight 0 is left out."""
+    counted = weights > 0
+    shares = weights[counted] / weights.sum()
+    values = values[counted].double()
+    value = float((shares * values).sum() / shares.sum())
+    return Statistic(value, shares * (values - value), examples[counted])
+
+
 def calibration_error(
     confidence: Tensor, correct: Tensor, examples: Tensor | None = None, *, bins: int = _BINS
 ) -> Statistic:
     """Average the gap between confidence and accuracy over equal bins, by their positions."""
     which = _bin_of(confidence, bins)
     gaps = correct.double() - confidence
-    return mean(which.bincount(gaps).sign()[which] * gaps, examples)
+    by_bin = (mean(gaps * (which == number), examples) for number in which.unique())
+    return _sum(map(_absolute, by_bin))
 
 
 def reliability_curve(
@@ -107,11 +123,8 @@ def interval_error(holding_levels: Tensor, examples: Tensor) -> Statistic:
 
     `holding_levels` (n,) are the lowest levels whose central intervals hold the targets.
     """
-    total = torch.zeros_like(holding_levels)
-    for level in _LEVELS:
-        gaps = (holding_levels <= level).double() - level
-        total += gaps * gaps.sum().sign()
-    return mean(total / len(_LEVELS), examples)
+    gaps = (((holding_levels <= level).double() - level) / len(_LEVELS) for level in _LEVELS)
+    return _sum(_absolute(mean(each, examples)) for each in gaps)
 
 
 def coverage_curve(holding_levels: Tensor) -> Curve:
@@ -144,6 +157,23 @@ def detection_auroc(familiar: Tensor, unfamiliar: Tensor) -> Statistic:
     """Find the chance that an unfamiliar example scores above a familiar one."""
     scores = torch.cat([familiar, unfamiliar])
     return auroc(scores, torch.arange(len(scores), device=CPU) >= len(familiar))
+
+
+def _absolute(gap: Statistic) -> Statistic:
+    """The size of a gap. Near zero it varies less than the gap does, as its sign is folded away."""
+    error = gap.estimate().standard_error
+    shrinkage = 1.0
+    if error > 0:
+        # In standard errors, and less what noise adds to its square. Beyond 6, no sign flips.
+        size = min(6.0, math.sqrt(max(0.0, (gap.value / error) ** 2 - 1)))
+        folded = math.sqrt(2 / math.pi) * math.exp(-(size**2) / 2) + size * math.erf(size / 2**0.5)
+        shrinkage = math.sqrt(1 + size**2 - folded**2)
+    influence = math.copysign(shrinkage, gap.value) * gap.influence
+    return Statistic(abs(gap.value), influence, gap.examples)
+
+
+def _sum(terms: Iterable[Statistic]) -> Statistic:
+    return reduce(operator.add, terms)
 
 
 def _bin_of(confidence: Tensor, bins: int) -> Tensor:

@@ -19,10 +19,10 @@ from ..prediction.predictor import Predictor
 from ..support.devices import CPU
 from ..support.pieces import slices
 from ..support.randomness import generator
-from . import statistics
+from . import promises, statistics
 from .figure import Curves
 from .ranked import VocabularyScorer
-from .reading import FOR_SCORING, Reader
+from .reading import FOR_SCORING, Reader, columns_of
 from .report import ByMethod, Report, scores_and_differences
 from .scorers import LEVEL, Columns, Scorer, scorer_for
 
@@ -53,12 +53,16 @@ def evaluate(
             f"evaluate needs at least 2 examples with a target, but has {labelled}; pass more."
         )
 
-    scores = {method: _columns_of(method, sample) for method in _METHODS}
+    scores = {method: columns_of(method, sample) for method in _METHODS}
     if scorer and scale is None:
         scale = scorer.best_scale(sample["rows"], sample["targets"])
         scores["temperature"] = _cross_fitted_scores(scorer, sample, scale)
     scores = {method: columns for method, columns in scores.items() if columns}
     table = _summarise(scorer, scores, sample)
+    kept = promises.Kept({})
+    if scorer and scorer.guarantees:
+        kept = promises.summarise(columns_of("conformal", sample), sample["example"])
+    table["laplace"] |= kept.metrics
 
     alarms = _alarms(reader, scale)
     novelty = {"data": alarms["laplace"]}
@@ -79,6 +83,10 @@ def evaluate(
         curves = Curves(novelty, reliability, risk, scorer.axis_labels)
     names = {method: names[method] for method in scores}
     notes = list(_notes(reader, len(sample["example"]), temperature, table))
+    if kept.worst_class is not None:
+        notes.append(
+            f"Class {kept.worst_class} is covered worst; by_class=True promises each its own."
+        )
     estimates, differences = scores_and_differences(table)
     return Report(estimates, differences, temperature, reader.examples, notes, names, curves)
 
@@ -91,11 +99,6 @@ def choose_scorer(predictor: Predictor, group: Linearisation) -> Scorer | None:
     if not predictor.sweeps_ridges:
         return VocabularyScorer(classes=group.layout.width, guarantees=guarantees)
     return scorer_for(group.likelihood.link, group.layout, guarantees)
-
-
-def _columns_of(method: str, sample: Columns) -> Columns:
-    prefix = f"{method}."
-    return {name.removeprefix(prefix): sample[name] for name in sample if name.startswith(prefix)}
 
 
 def _cross_fitted_scores(scorer: Scorer, sample: Columns, overall_scale: float) -> Columns:
@@ -122,10 +125,6 @@ def _summarise(scorer: Scorer | None, scores: dict[str, Columns], sample: Column
         names = [name for name in _MEANS if name in columns]
         means = {name: statistics.mean(columns[name], examples) for name in names}
         table[method] = means | (scorer.summarise(columns, examples) if scorer else {})
-    for name, values in _columns_of("conformal", sample).items():
-        promised = ~values.isnan()
-        mean = statistics.mean(values[promised], examples[promised])
-        table["laplace"][f"conformal_{name}"] = mean
     return table
 
 

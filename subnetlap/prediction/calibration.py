@@ -36,7 +36,9 @@ class Calibration:
         """The link and novelty for `to_module(backward=False)`, if there are any."""
         if self.reads_variance:
             return self.forward_only
-        return ForwardOnly(self.state.noise, self.adjustment, self.novelty)
+        return ForwardOnly(
+            self.state.noise, self.adjustment, self.novelty, guarantees=self.guarantees
+        )
 
     @property
     def novelty_ridges(self) -> tuple[float, ...]:
@@ -97,7 +99,7 @@ class Calibration:
             link,
             (weak, reference),
             novelty,
-            guarantees=Guarantees.restore(saved),
+            guarantees=Guarantees.restore(saved, state.spec.class_dim),
             rival_scale=header["rival_scale"],
             forward_only=ForwardOnly.restore(saved, state),
             reads_variance=reads_variance,

@@ -7,7 +7,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from ..decisions.guarantees import Guarantees, check_share
+from ..decisions.guarantees import CONFIDENCE, Guarantees, check_share
 from ..errors import SubnetlapError
 from ..support.devices import check_device
 
@@ -95,7 +95,8 @@ class Prediction:
 
         On data like the calibration data, it is at most α with a chance of at most α.
         """
-        return self._backing("novelty_p_value").p_values(self.novelty)
+        rule = self._backing("novelty_p_value").p_value_rule()
+        return rule.forward(self._fields)["novelty_p_value"]
 
     def interval(
         self, level: float = 0.95, *, noise: bool = True, conformal: bool = False
@@ -119,17 +120,26 @@ class Prediction:
                     "guaranteed; leave out noise=False or conformal=True."
                 )
             self._require("total_variance", "interval", "for classes, use prediction_set")
-            guarantees = self._backing("interval(conformal=True)")
-            return guarantees.interval(self.target_mean, self.total_variance, level)
+            rule = self._backing("interval(conformal=True)").interval_rule(level)
+            ends = rule.forward(self._fields)
+            return ends["low"], ends["high"]
         variance = self.total_variance if noise else self.epistemic_variance
         reach = NormalDist().inv_cdf((1 + level) / 2) * variance.sqrt()
         return self.target_mean - reach, self.target_mean + reach
 
-    def prediction_set(self, level: float) -> Tensor:
+    def prediction_set(
+        self, level: float, by_class: bool = False, allow_empty: bool = True
+    ) -> Tensor:
         """A mask shaped like `probs` that holds the true class with a chance of at least `level`.
 
-        It needs `calibrate`, and data like the calibration data. A set may be empty. With
-        `"bernoulli"`, it holds that share of the labels that are true.
+        It needs `calibrate`, and data like the calibration data. With `"bernoulli"`, it holds that
+        share of the labels that are true.
+
+        Args:
+            level: between 0 and 1.
+            by_class: keep the promise for each true class, and not only on average over them. A
+                class with too few calibration examples is named in a warning, and is in every set.
+            allow_empty: False adds the likeliest class to every set.
 
         >>> model, x, y = nn.Linear(4, 3), torch.randn(300, 4), torch.randint(3, (300,))
         >>> laplace = sl.fit(model, [(x[:100], y[:100])], "classification")
@@ -139,25 +149,29 @@ class Prediction:
         """
         level = check_share("level", level)
         self._require("probs", "prediction_set", _FOR_REAL_TARGETS)
-        return self._backing("prediction_set").prediction_set(self.probs, level, self._is_top_k)
+        rule = self._backing("prediction_set").set_rule(level, by_class, allow_empty)
+        return rule.forward(self._fields)["prediction_set"]
 
-    def accepted(self, risk: float, confidence: float = 0.9) -> Tensor:
+    def accepted(self, risk: float, confidence: float = CONFIDENCE) -> Tensor:
         """For each example, or each of several positions, whether to trust the likeliest class.
 
         The error rate among the accepted is at most `risk`, for a share `confidence` of all the
         calibration sets that might have been drawn. It needs `calibrate`, and data like the
-        calibration data. Where no such rate can be shown, nothing is accepted.
+        calibration data. Inputs far more novel than any of that are not accepted. Where no such
+        rate can be shown, nothing is, and a warning says how many labels would do.
 
-        >>> model, x, y = nn.Linear(4, 3), torch.randn(300, 4), torch.randint(3, (300,))
+        >>> model, x = nn.Linear(4, 3), torch.randn(300, 4)
+        >>> y = model(x).argmax(dim=1)
         >>> laplace = sl.fit(model, [(x[:100], y[:100])], "classification")
         >>> prediction = laplace.calibrate([(x[100:], y[100:])]).predict(torch.randn(5, 4))
-        >>> prediction.accepted(0.1)  # the labels are random
-        tensor([False, False, False, False, False])
+        >>> prediction.accepted(0.1).shape
+        torch.Size([5])
         """
         risk = check_share("risk", risk)
         confidence = check_share("confidence", confidence)
         self._require("probs", "accepted", _FOR_REAL_TARGETS)
-        return self._backing("accepted").accepted(self.probs, risk, confidence, self._is_top_k)
+        rule = self._backing("accepted").accept_rule(risk, confidence)
+        return rule.forward(self._fields)["accepted"]
 
     def to(self, device: torch.device | str | int) -> "Prediction":
         """The same prediction with its tensors on `device`. Its guarantees go with it.
@@ -170,10 +184,6 @@ class Prediction:
         moved = copy(self)
         moved._fields = {name: value.to(device) for name, value in self._fields.items()}
         return moved
-
-    @property
-    def _is_top_k(self) -> bool:
-        return "classes" in self._fields
 
     def _require(self, field: str, decision: str, cure: str) -> None:
         if field not in self._fields:
@@ -194,7 +204,7 @@ class Prediction:
         return self._guarantees
 
     def __repr__(self) -> str:
-        shown = {name: values for name, values in self._fields.items() if name != FOLLOWED}
+        shown = {name: values for name, values in self._fields.items() if name[0] != "_"}
         lines = [f"  {name}: {tuple(values.shape)}" for name, values in shown.items()]
         return "\n".join([f"Prediction for {len(self.mean):,} examples", *lines])
 

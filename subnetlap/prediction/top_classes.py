@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..decisions.scores import MARGIN, top_margin
 from ..errors import SubnetlapError, UnsupportedModelError
 from ..jacobians.directions import Directions
 from ..likelihoods.links.base import Fields
@@ -100,6 +101,7 @@ class TopClasses(Basis):
         fields["variance"] = layout.unfold(top_covariance.diagonal(dim1=2, dim2=3))
         fields["probs"] = layout.unfold(probs)
         fields["classes"] = layout.unfold(classes)
+        fields[MARGIN], _ = top_margin(chunk.f)
         if self.keeps_covariance:
             fields["covariance"] = top_covariance.reshape(*shape, self.k, self.k)
         return fields

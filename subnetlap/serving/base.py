@@ -10,23 +10,30 @@ from torch import nn
 
 from ..data.values import UserValue
 from ..errors import SubnetlapError
+from ..likelihoods.links.base import Fields
 from ..model.heads import HeadForm
 from ..model.signature import parameters_of
 from ..model.stand_ins import set_class
 from ..support.torch_internals import Convertible
 
 FIELDS = ("mean", "variance", "probs", "total_variance", "novelty")  # of an answer, in this order
+READ_FIELDS = (*FIELDS, "target_mean")  # that an answer and its decisions are made from
 _TRAITS = "parameter_traits"  # a key of the state that is copied or pickled
 
 
 class ServedModule(Convertible):
-    """Takes the model's own inputs, and answers with a dict of `FIELDS`, or one for each head."""
+    """Takes the model's own inputs, and answers with a dict, or one for each head.
+
+    An answer has some of the `FIELDS`, and then what the `decisions` give.
+    """
 
     exportable: bool
+    has_own_link = False  # whether it serves the calibration's link for `backward=False`
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.decisions = nn.ModuleList()  # after `calibrate`, a list of rules for each head
         self.training = False
         self.register_load_state_dict_pre_hook(_require_whole_state)
         self._take_signature()
@@ -49,6 +56,13 @@ class ServedModule(Convertible):
         """Leave the model in eval mode, as that is what the posterior is of."""
         self.training = mode
         return self
+
+    def answer(self, fields: Fields, head: int = 0) -> Fields:
+        """Pick an answer from a prediction's fields, and add the decisions that follow."""
+        answer = {name: fields[name] for name in FIELDS if name in fields}
+        for rule in self.decisions[head].children() if self.decisions else ():
+            answer.update(rule(fields))
+        return answer
 
     def _take_signature(self) -> None:
         """Take the model's, by which torch.export names the inputs and matches `dynamic_shapes`."""

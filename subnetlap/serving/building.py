@@ -20,22 +20,31 @@ from ..support.modes import own_modes
 from ..types import Inputs
 from .base import HeadsModule, ServedModule
 from .copying import private_copy, require_no_use_of, require_same_outputs
+from .deciding import Promises, add_decisions
 from .general import GeneralModule
 from .tracing import NotTraceable, traceable_module
 
 
-def to_module(fitted: Fitted, *, backward: bool, example: Inputs | None) -> ServedModule:
+def to_module(
+    fitted: Fitted, promises: Promises, *, backward: bool, example: Inputs | None
+) -> ServedModule:
     """The module for any posterior: plain tensor code where that is possible."""
     if isinstance(fitted, Preference):
         pair = _made_up_call(fitted) if example is None else None
         if pair is not None:
             args, kwargs = sides_of(*pair)[0]
             example = kwargs or args
-        return _module_of(fitted.rewards(), backward, example)
+        fitted = fitted.rewards()
+    promises.check(fitted)
+    module: ServedModule
     if isinstance(fitted, Heads):
-        module = _traceable_heads(fitted, backward, example)
-        return module or _module_of(fitted, backward=True, example=example)
-    return _module_of(fitted, backward, example)
+        heads = _traceable_heads(fitted, backward, example)
+        module = heads or _module_of(fitted, backward=True, example=example)
+    else:
+        module = _module_of(fitted, backward, example)
+    with own_modes():
+        add_decisions(module, fitted, promises)
+    return module
 
 
 def _traceable_heads(fitted: Heads, backward: bool, example: Inputs | None) -> HeadsModule | None:

@@ -29,7 +29,7 @@ from ..support.devices import CPU
 from ..support.lock import locked
 from ..support.modes import own_modes
 from ..support.torch_internals import tree_flatten
-from .base import FIELDS, ServedModule
+from .base import READ_FIELDS, ServedModule
 from .copying import require_no_use_of
 
 
@@ -127,8 +127,9 @@ class GeneralModule(ServedModule):
         prediction = self.fitted.predict(self._as_data(args, kwargs), Wanted(), differentiable)
         form = self.output.form
         if form is None or self.output.head is not None:
-            return _answer(prediction)
-        return form.build([_answer(prediction[key]) for key in form.keys])
+            return self.answer(_fields_of(prediction))
+        heads = [_fields_of(prediction[key]) for key in form.keys]
+        return form.build([self.answer(fields, index) for index, fields in enumerate(heads)])
 
     def _adopt(self, state: FitState, calibration: AnyCalibration | None) -> None:
         call = ModelCall(self.model, roles=InputRoles(state.inputs), output=state.output)
@@ -149,5 +150,5 @@ class GeneralModule(ServedModule):
         self._loaded = None
 
 
-def _answer(prediction: Prediction) -> Fields:
-    return {name: getattr(prediction, name) for name in FIELDS if hasattr(prediction, name)}
+def _fields_of(prediction: Prediction) -> Fields:
+    return {name: getattr(prediction, name) for name in READ_FIELDS if hasattr(prediction, name)}

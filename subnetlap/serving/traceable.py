@@ -31,7 +31,7 @@ from ..support.buffers import Constants, Settings
 from ..support.devices import at_least_float32, convert
 from ..support.lock import locked
 from ..support.torch_internals import own_children, own_parameters
-from .base import FIELDS, ServedModule
+from .base import READ_FIELDS, ServedModule
 from .factor_scores import FactorReading, LayerScorer, guess_real, ignored_masks
 
 
@@ -165,8 +165,9 @@ class TraceableModule(ServedModule):
         shown = _last_layer_pass(reading, outputs) if self.last_paths else None
         fields = summary.fields(outputs, layout, shown, distances=distances, layer_scores=scores)
         dtype = at_least_float32(outputs.dtype)
-        names = [name for name in FIELDS[1:] if name in fields]
-        return {"mean": outputs, **{n: convert(fields[n], outputs.device, dtype) for n in names}}
+        names = [name for name in READ_FIELDS[1:] if name in fields]
+        rounded = {name: convert(fields[name], outputs.device, dtype) for name in names}
+        return self.answer({"mean": outputs, **rounded})
 
     def _read(self, args: Args, kwargs: Kwargs, examples: int) -> tuple[Reading, Tensor]:
         reading = self._reading(args, kwargs, examples)

@@ -56,6 +56,7 @@ def traceable_module(
         why_not_last = str(reason)
     fitted = general.fitted
     module = _without_backward(fitted, example, why_not_last)
+    module.has_own_link = True
     args, kwargs = example.arguments()
     answer = general(*args, **kwargs)
     calibration = _calibration_of(fitted)

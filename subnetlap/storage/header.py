@@ -22,6 +22,7 @@ Rule = type | Callable[[Json], bool] | dict[str, "Rule"] | list["Rule"]
 
 _DEEPEST = 64
 _MOST_HEADS = 2**16
+_MOST_CLASSES = 2**24  # float32 tells no more apart
 # How the names of the tensors that hold sums over the data begin.
 _SUMS = "curvature", "rows.", "layers.", "outputs.", "residual_", "shift", "novelty."
 
@@ -97,6 +98,12 @@ _ACTIVATIONS: dict[str, Rule] = {
     "summary_width": _size,
     "embedding_width": _size,
 }
+_HELD_BACK: dict[str, Rule] = {
+    "axis": _or_null(int),
+    "shape": _or_null([_count]),
+    "classes": _or_null(lambda value: _size(value) and value <= _MOST_CLASSES),
+    "tables": [str],
+}
 _HEADER: dict[str, Rule] = {
     "fingerprint": {"architecture": str, "values": str},
     "tensor_digests": _by_name(str),
@@ -166,9 +173,10 @@ _HEADER: dict[str, Rule] = {
         **_ADJUSTMENT,
         "novelty_scores": [str],
         "activations": _ACTIVATIONS,
+        "held_back": _HELD_BACK,
     },
     "novelty_scores": [str],
-    "held_back": {"axis": _or_null(int), "shape": _or_null([_count]), "tables": [str]},
+    "held_back": _HELD_BACK,
 }
 _HEADER["views"] = [dict(_HEADER)]
 

@@ -37,11 +37,33 @@ def test_an_overconfident_classifier():
     surest_first = wrong[plain.amax(dim=1).argsort(descending=True)].cumsum(dim=0)
     possible = int((surest_first <= 0.15 * torch.arange(1, len(x) + 1)).nonzero().max())
     assert torch.stack(accepted).sum(dim=1).float().mean() > 0.75 * possible
+    for label in range(4):
+        sets = [each.prediction_set(0.8, by_class=True)[y == label, label] for each in predictions]
+        assert 0.76 < torch.stack(sets).float().mean() < 0.9
     for level in 0.05, 0.5:
         alarms = [(each.novelty_p_value <= level).float().mean() for each in predictions]
         assert_near(alarms, level, len(x))
     far = task.calibrated.predict(30 * x[:100])
     assert (far.novelty_p_value <= 0.05).float().mean() > 0.9
+
+
+def test_a_set_need_not_be_empty():
+    prediction = TASKS["classes"].calibrated.predict(TASKS["classes"].draw(200, 5)[0])
+    sets = prediction.prediction_set(0.5)
+    likeliest = torch.nn.functional.one_hot(prediction.probs.argmax(dim=1), 4).bool()
+    assert not sets.any(dim=1).all()
+    assert torch.equal(prediction.prediction_set(0.5, allow_empty=False), sets | likeliest)
+
+
+def test_abstention_uses_every_label_and_distrusts_a_sure_answer_far_from_the_data():
+    task, x = TASKS["classes"], TASKS["classes"].draw(45, 5)[0]
+    y = task.model(x).argmax(dim=1)
+    laplace = task.fitted.calibrate([(x, y)])
+    assert laplace.predict(x).accepted(0.05).float().mean() > 0.9  # 0.95 ** 45 is just under 0.1
+    assert laplace.predict(100 * x).accepted(0.05).float().mean() < 0.2
+    y[0] = (y[0] + 1) % 4
+    with pytest.warns(sl.SubnetlapWarning, match="labelled examples would do"):
+        assert not task.fitted.calibrate([(x, y)]).predict(x).accepted(0.05).any()
 
 
 @pytest.mark.parametrize(("name", "draws"), [("regression", 6), ("heteroscedastic", 2)])

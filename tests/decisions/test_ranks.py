@@ -1,6 +1,5 @@
 """The guarantees alone, from made-up predictions, where many draws cost little."""
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,28 +7,17 @@ from hypothesis import strategies as st
 
 import subnetlap as sl
 from subnetlap.decisions import held_back as module
-from subnetlap.decisions.abstention import lowest_safe_log_odds
 from subnetlap.decisions.held_back import HeldBackScores, held_back
 from subnetlap.likelihoods.public import folded
 from subnetlap.model.layout import OutputLayout
-from tests.helpers.problems.decisions import labels_from
+from tests.helpers.problems.decisions import backed_by, labels_from
 
 QUICK = settings(max_examples=25, deadline=None, derandomize=True)
 
 
-def backed_by(*groups, likelihood=None, axis=-1):
-    """Groups (fields, folded targets) -> a function from fields to a `Prediction`."""
-    scores = HeldBackScores(folded(likelihood or sl.likelihoods.Categorical()))
-    for fields, y in groups:
-        first = next(iter(fields.values()))
-        place = axis % first.ndim if "probs" in fields else None
-        scores.add(fields, y, OutputLayout(tuple(first.shape[1:]), place))
-    guarantees = scores.finish()
-    return lambda **fields: sl.Prediction(fields, guarantees)
-
-
 def real(y):
     fields = {"target_mean": torch.zeros_like(y), "total_variance": torch.ones_like(y)}
+    fields["novelty"] = torch.zeros(len(y))
     return fields, torch.stack([y, torch.ones_like(y)], dim=2).double()
 
 
@@ -72,43 +60,19 @@ def test_repeated_positions_are_no_new_evidence():
     probs = torch.tensor([0.99, 0.01]).expand(20, 100, 2)
     prediction = backed_by(({"probs": probs}, torch.zeros(20, 100).long()))(probs=probs)
     assert prediction.accepted(0.2).all()
-    with pytest.raises(sl.SubnetlapError, match="165 calibration examples"):
+    with pytest.raises(sl.SubnetlapError, match="45 calibration examples"):
         prediction.accepted(0.05)
 
 
 def test_memory_is_bounded_by_a_fair_sample(monkeypatch):
     monkeypatch.setattr(module, "MOST_EXAMPLES", 400)
-    scores, layout = HeldBackScores(folded(sl.likelihoods.Gaussian())), OutputLayout((100,), None)
-    for some in torch.linspace(0, 1, 3000).split(100):  # sorted, by example and by position
-        scores.add(*real(some[:, None] + torch.linspace(0, 1, 100)), layout)
+    scores, layout = HeldBackScores(folded(sl.likelihoods.Gaussian())), OutputLayout((1100,), None)
+    for some in torch.linspace(0, 1, 2000).split(100):  # sorted, by example and by position
+        scores.add(*real(some[:, None] + torch.linspace(0, 1, 1100)), layout)
         assert scores._sample._held_rows <= 800
     table = scores.finish().tables["misfit"]
     assert table.shape == (400, 64)
     assert float(table.median()) == pytest.approx(1, abs=0.06)
-
-
-TRUE_ERRORS = {
-    "calibrated": lambda odds: 1 / (1 + np.exp(odds)),
-    "overconfident": lambda odds: 1 / (1 + np.exp(odds / 2)),
-    "underconfident": lambda odds: 1 / (1 + np.exp(3 * odds)),
-    "wrong where surest": lambda odds: np.where(odds > 7.8, 0.5, 1 / (1 + np.exp(odds))),
-    "just too often wrong": lambda odds: 0.101 + 0 * odds,
-}
-
-
-@pytest.mark.parametrize("case", TRUE_ERRORS)
-def test_abstention_keeps_its_risk_and_accepts_most_of_what_it_could(case):
-    rng, population = np.random.default_rng(0), np.linspace(8, 0, 4000) ** 2 / 8
-    chances = TRUE_ERRORS[case](population)
-    risks = np.concatenate([[0], chances.cumsum() / np.arange(1, 4001)])
-    counts = []
-    for _ in range(300):
-        drawn = rng.integers(4000, size=1000)
-        wrong = rng.random(1000) < chances[drawn]
-        counts.append((population > lowest_safe_log_odds(population[drawn], wrong, 0.1, 0.9)).sum())
-    assert np.mean(risks[counts] > 0.1) <= 0.1
-    least = 0.6 if case == "overconfident" else 0.85  # few are safe there, so evidence is scarce
-    assert np.mean(counts) >= least * np.flatnonzero(risks <= 0.1).max()
 
 
 def test_probabilities_that_round_to_one_are_still_ranked():
@@ -145,3 +109,74 @@ def test_soft_labels_and_a_class_axis_in_the_middle():
         accepted = prediction.accepted(0.2)
         assert 0.3 < accepted.float().mean() < 0.9
         assert shares.amax(dim=2)[accepted].mean() > 0.8
+
+
+def test_each_of_many_real_outputs_has_its_own_width():
+    rng = torch.Generator().manual_seed(0)
+    deviations = torch.linspace(0.1, 3, 96)  # of which the prediction knows nothing
+    found = reach([deviations * torch.randn(400, 96, generator=rng)], 0.9, 96)
+    assert (found / (1.645 * deviations) - 1).abs().max() < 0.2
+
+
+def rare_class_task(examples, positions, rng):
+    """Class 2 has 4% of the labels, and the probabilities seldom favour it."""
+    labels = labels_from(torch.tensor([0.56, 0.4, 0.04]).expand(examples, positions, 3), rng)
+    noise = torch.randn(examples, positions, 3, generator=rng)
+    noise += torch.randn(examples, 1, 3, generator=rng)  # which an example's positions share
+    logits = 2 * torch.nn.functional.one_hot(labels, 3) + noise - torch.tensor([0, 0, 2])
+    lengths = torch.randint(1, positions + 1, (examples, 1), generator=rng)
+    return logits.softmax(dim=2), labels.masked_fill(torch.arange(positions) >= lengths, -1)
+
+
+def class_coverage(sets, labels):
+    """Of each class, with the same weight for every example that holds it."""
+    classes = range(sets.shape[2])
+    hits = [(sets[..., c] & (labels == c)).sum(dim=1) / (labels == c).sum(dim=1) for c in classes]
+    return torch.stack(hits).nanmean(dim=1)
+
+
+@pytest.mark.parametrize(("examples", "positions"), [(1000, 1), (200, 12), (40, 150)])
+def test_over_many_draws_sets_by_class_cover_every_class(examples, positions):
+    rng = torch.Generator().manual_seed(0)
+    found = []
+    for _ in range(40):
+        probs, labels = rare_class_task(examples, positions, rng)
+        predict = backed_by(({"probs": probs}, labels))
+        probs, labels = rare_class_task(2 * examples, positions, rng)
+        sets = [predict(probs=probs).prediction_set(0.9, by_class) for by_class in (False, True)]
+        found.append(torch.stack([class_coverage(each, labels) for each in sets]))
+    usual, by_class = torch.stack(found).mean(dim=0)
+    assert usual[2] < 0.7
+    assert 0.89 < by_class.min() < by_class.max() < 0.94
+
+
+def test_a_class_with_too_few_examples_is_named_and_always_held():
+    labels = torch.tensor([0] * 50 + [1] * 9 + [2] * 8)[:, None]
+    probs = torch.tensor([0.7, 0.2, 0.06, 0.04]).repeat(67, 1)
+    predict = backed_by(({"probs": probs}, labels))
+    others = torch.tensor([[1.0, 0, 0, 0], [0.2, 0.8, 0, 0]])
+    with pytest.warns(sl.SubnetlapWarning, match="takes 9 .* but class 2 has 8, class 3 has 0. So"):
+        sets = predict(probs=others).prediction_set(0.9, by_class=True)
+    assert sets.int().tolist() == [[1, 0, 1, 1], [0, 1, 1, 1]]
+
+
+def test_no_class_of_an_example_is_lost_among_its_many_positions():
+    labels = torch.cat([torch.zeros(900), torch.arange(1, 101)]).long().repeat(9, 1)
+    probs = torch.full((9, 1000, 101), 1 / 101)
+    prediction = backed_by(({"probs": probs}, labels))(probs=torch.eye(101)[None])
+    assert torch.equal(prediction.prediction_set(0.9, by_class=True)[0], torch.eye(101) == 1)
+
+
+def test_yes_or_no_outputs_by_class_and_never_empty():
+    rng = torch.Generator().manual_seed(0)
+    probs = (torch.randn(4000, 3, generator=rng) + torch.tensor([1, 0, -3.5])).sigmoid()
+    y = torch.bernoulli(probs, generator=rng)
+    folded_y = torch.stack([y, 1 - y], dim=2).double()
+    predict = backed_by(({"probs": probs}, folded_y), likelihood=sl.likelihoods.Bernoulli())
+    prediction = predict(probs=probs)
+    usual, by_class = (prediction.prediction_set(0.8, by_class) for by_class in (False, True))
+    assert usual[y[:, 2] == 1, 2].float().mean() < 0.1
+    assert ((by_class * y).sum(dim=0) / y.sum(dim=0) - 0.805).abs().max() < 0.01
+    likeliest = probs == probs.amax(dim=1, keepdim=True)
+    assert not usual.any(dim=1).all()
+    assert torch.equal(prediction.prediction_set(0.8, allow_empty=False), usual | likeliest)

@@ -31,6 +31,7 @@ def test_without_calibration_the_error_names_calibrate(decision):
     assert not hasattr(changed, "novelty_p_value")
 
 
+@pytest.mark.filterwarnings("ignore:Nothing can be accepted")
 @pytest.mark.parametrize("decision", ["set", "accepted", "interval"])
 def test_the_error_says_just_how_many_examples_are_needed(decision):
     name, decide = DECISIONS[decision]
@@ -39,11 +40,17 @@ def test_the_error_says_just_how_many_examples_are_needed(decision):
         return decide(TASKS[name].fitted.calibrate([TASKS[name].draw(count, 0)]).predict(X))
 
     with pytest.raises(sl.SubnetlapError, match="needs at least") as error:
-        with_examples(20)
+        with_examples(9)
     needed = int(re.search(r"(\d+) calibration examples", str(error.value))[1])
     assert len(with_examples(needed)) == len(X)
     with pytest.raises(sl.SubnetlapError, match=f"at least {needed} "):
         with_examples(needed - 3)
+
+
+def test_where_nothing_can_be_accepted_a_warning_says_why():
+    prediction = TASKS["classes"].calibrated.predict(X)
+    with pytest.warns(sl.SubnetlapWarning, match="risk=0.01 .* of 300 examples, with .* wrong"):
+        assert not prediction.accepted(0.01).any()
 
 
 @pytest.mark.parametrize("options", [{"link": "probit"}, {"link": "sampled"}])
@@ -57,17 +64,20 @@ def test_another_prediction_than_the_scored_one_is_refused(options):
 @pytest.mark.parametrize("name", ["classes", "tags"])
 def test_top_k_gives_the_same_decisions_unless_a_set_may_outgrow_it(name):
     laplace, x = TASKS[name].calibrated, TASKS[name].draw(200, 5)[0]
-    whole, one, three = (laplace.predict(x, top_k=k) for k in (None, 1, 3))
+    whole, one, three, four = (laplace.predict(x, top_k=k) for k in (None, 1, 3, 4))
     for part in one, three:
         assert torch.equal(part.accepted(0.2), whole.accepted(0.2))
         torch.testing.assert_close(part.novelty_p_value, whole.novelty_p_value)
-    sets = whole.prediction_set(0.9)
-    assert sets.sum(dim=-1).max() > 1 and 0 < whole.accepted(0.2).float().mean() < 1
-    assert torch.equal(
-        torch.zeros_like(sets).scatter(-1, three.classes, three.prediction_set(0.9)), sets
-    )
+    assert whole.prediction_set(0.9).sum(dim=-1).max() > 1
+    assert 0 < whole.accepted(0.2).float().mean() < 1
+    for part, *options in (three, 0.9), (four, 0.6, True), (three, 0.5, False, False):
+        sets = whole.prediction_set(*options)
+        scattered = torch.zeros_like(sets).scatter(-1, part.classes, part.prediction_set(*options))
+        assert torch.equal(scattered, sets)
     with pytest.raises(sl.SubnetlapError, match="larger top_k"):
         one.prediction_set(0.9)
+    with pytest.raises(sl.SubnetlapError, match="larger top_k"), pytest.warns(sl.SubnetlapWarning):
+        three.prediction_set(0.98, by_class=True)  # which every rare class is in
 
 
 def test_the_wrong_decision_or_argument_is_refused_with_the_cure():
@@ -114,21 +124,39 @@ def test_decisions_and_the_rival_are_saved(name, tmp_path):
     assert str(loaded.evaluate([(x, y)])) == str(task.calibrated.evaluate([(x, y)]))
 
 
+def entry(**values):
+    return lambda header, tensors: header["held_back"].update(values)
+
+
+def table(name, change):
+    return lambda header, tensors: tensors.update({name: change(tensors[name])})
+
+
 @pytest.mark.parametrize(
-    "damage",
+    ("name", "damage"),
     [
-        lambda header, tensors: tensors.pop("held_back.misfit"),
-        lambda header, tensors: tensors.update({"held_back.wrong": torch.zeros(3, 1)}),
-        lambda header, tensors: header["held_back"].update(axis="last"),
-        lambda header, tensors: header["held_back"].update(shape=[7]),
-        lambda header, tensors: header["calibration"].update(rival_scale=-1),
+        ("classes", lambda header, tensors: tensors.pop("held_back.misfit")),
+        ("classes", lambda header, tensors: header["held_back"]["tables"].remove("novelty")),
+        ("classes", lambda header, tensors: header["calibration"].update(rival_scale=-1)),
+        ("classes", table("held_back.wrong", lambda wrong: wrong[:3])),
+        ("classes", table("held_back.wrong", lambda wrong: wrong / 2)),
+        ("classes", table("held_back.class", lambda classes: classes - 1)),
+        ("classes", entry(axis="last")),
+        ("classes", entry(axis=None)),
+        ("tags", entry(axis=1)),
+        ("labels", entry(axis=1)),
+        ("classes", entry(classes=None)),
+        ("classes", entry(classes=3)),
+        ("classes", entry(shape=[1])),
+        ("regression", entry(shape=[7])),
+        ("regression", entry(shape=None)),
     ],
 )
-def test_a_file_that_does_not_add_up_is_refused(damage, tmp_path):
-    task, path = TASKS["classes"], tmp_path / "posterior.safetensors"
+def test_a_file_that_does_not_add_up_is_refused(name, damage, tmp_path):
+    task, path = TASKS[name], tmp_path / "posterior.safetensors"
     task.calibrated.save(path)
     header, tensors = read_file(path)
     damage(header, tensors)
-    write_file(path, 2, header, tensors)
+    write_file(path, 3, header, tensors)
     with pytest.raises(sl.CheckpointError, match="damaged"):
         sl.load(path, task.model)

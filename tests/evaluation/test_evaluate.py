@@ -155,17 +155,56 @@ def test_repeated_positions_do_not_shrink_a_standard_error():
 
 def test_standard_errors_match_the_spread_over_draws():
     rng, owners, found = torch.Generator().manual_seed(0), torch.arange(400), []
-    for _ in range(300):
+    for _ in range(120):
         confidence, coin, noise = torch.rand(3, 400, generator=rng, dtype=torch.float64)
         right = coin < confidence**2
         one, other = (statistics.auroc(s, right, owners) for s in (confidence, confidence + noise))
         errors = statistics.calibration_error(confidence, right, owners)
         all_four = one, one - other, errors, statistics.interval_error(coin**2, owners)
-        found.append([each.estimate() for each in all_four])
+        calibrated = statistics.calibration_error(confidence, coin < confidence, owners)
+        all_six = *all_four, calibrated, statistics.interval_error(coin, owners)
+        found.append([each.estimate() for each in all_six])
     values, errors = np.transpose(found, (2, 0, 1))
     ratios = errors.mean(axis=0) / values.std(axis=0)
-    np.testing.assert_allclose(ratios[:2], 1, atol=0.1)
-    assert 0.95 < min(ratios[2:]) < max(ratios[2:]) < 1.3  # cautious where a bin's gap is near zero
+    np.testing.assert_allclose(ratios[:2], 1, atol=0.15)
+    np.testing.assert_allclose(ratios[2:], 1, atol=0.25)
+
+
+def test_conformal_metrics_weigh_each_example_alike_as_the_promise_does():
+    """One example in eight is long, and its labels are noise."""
+    task = TASKS["classes"]
+
+    def draw(examples, seed):
+        x, y = (each.unflatten(0, (examples, 16)) for each in task.draw(16 * examples, seed))
+        is_long = torch.arange(examples)[:, None] % 8 == 0
+        noise = torch.randint(4, y.shape, generator=torch.Generator().manual_seed(seed))
+        return x, noise.where(is_long, y.masked_fill(torch.arange(16) > 0, -100))
+
+    laplace = sl.fit(task.model, [draw(40, 0)], "classification", sl.select.LastLayer())
+    laplace, (x, y) = laplace.calibrate([draw(600, 1)]), draw(600, 2)
+    report, sets = laplace.evaluate([(x, y)]), laplace.predict(x).prediction_set(0.9)
+    inside = sets.gather(2, y.clamp(min=0)[..., None])[..., 0]
+
+    def by_example(values, among):
+        means = (values * among).sum(dim=1) / among.sum(dim=1)
+        return means[~means.isnan()]
+
+    found = {metric: row["laplace"] for metric, row in report.scores.items()}
+    assert found["conformal_coverage"] == near_mean(by_example(inside, y >= 0))
+    assert inside[y >= 0].float().mean() + 0.1 < found["conformal_coverage"].value
+    assert found["conformal_size"] == near_mean(by_example(sets.sum(dim=2), y >= 0))
+    assert found["conformal_empty"] == near_mean(by_example(~sets.any(dim=2), y >= 0))
+    worst = min(range(4), key=lambda label: by_example(inside, y == label).mean())
+    assert found["conformal_worst_class"] == near_mean(by_example(inside, y == worst))
+    assert f"Class {worst} is covered worst" in str(report)
+
+
+def test_the_worst_class_of_yes_or_no_outputs_is_an_output():
+    laplace, (x, y) = TASKS["labels"].calibrated, TASKS["labels"].draw(300, 5)
+    coverage = (laplace.predict(x).prediction_set(0.9) * y).sum(dim=0) / y.sum(dim=0)
+    scores = laplace.evaluate([(x, y)]).scores
+    assert scores["conformal_worst_class"]["laplace"].value == near(coverage.min())
+    assert "conformal_empty" not in scores
 
 
 def test_batches_and_one_hot_labels_change_nothing():

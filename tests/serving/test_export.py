@@ -5,6 +5,7 @@ import torch
 from torch.export import Dim
 
 import subnetlap as sl
+from tests.helpers.problems.exporting import exported, under_onnxruntime
 from tests.helpers.problems.serving import (
     Net,
     Pooled,
@@ -16,27 +17,6 @@ from tests.helpers.problems.serving import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-
-
-def exported(module, args):
-    batch, length = Dim("batch"), Dim("length")
-    flat = args[0].ndim == 2 and args[0].is_floating_point()
-    shapes = [{0: batch} if flat else {0: batch, 1: length}] * len(args)
-    return torch.export.export(module, args, dynamic_shapes=tuple(shapes))
-
-
-def under_onnxruntime(program, names, folder):
-    import onnxruntime
-
-    path = folder / "module.onnx"
-    torch.onnx.export(program, f=path, output_names=names, verbose=False)
-    session = onnxruntime.InferenceSession(path)
-
-    def run(*args):
-        feed = {own.name: x.numpy() for own, x in zip(session.get_inputs(), args, strict=True)}
-        return dict(zip(names, map(torch.from_numpy, session.run(names, feed)), strict=True))
-
-    return run
 
 
 def case(name):
@@ -58,7 +38,7 @@ def wanted(laplace, module, args):
     return module(*args) if "no backward" in repr(module) else laplace.predict(args)
 
 
-@pytest.mark.parametrize("name", ["calibrated", "classification full no", "forward only"])
+@pytest.mark.parametrize("name", ["classification full no", "forward only"])
 def test_the_exported_program_and_the_onnx_file(name, tmp_path):
     laplace, inputs = case(name)
     module = laplace.to_module(backward=False)

@@ -8,6 +8,8 @@ import subnetlap as sl
 from tests.helpers.operations import recorded
 from tests.helpers.problems.serving import Net, Pooled, Segmenter, assert_same, fitted, head, padded
 
+WITHOUT_VARIANCE = ("mean", "probs", "novelty", "novelty_p_value")
+
 
 @pytest.fixture(autouse=True)
 def seed():
@@ -64,7 +66,7 @@ def test_a_default_classifier_answers_alike_everywhere_from_one_pass(kind, likel
     if likelihood == "classification":
         shapes = ({0: torch.export.Dim("batch")},)
         module = torch.export.export(module, (x[:3],), dynamic_shapes=shapes).module()
-    assert_same(module(new), {name: getattr(wanted, name) for name in ("mean", "probs", "novelty")})
+    assert_same(module(new), {name: getattr(wanted, name) for name in WITHOUT_VARIANCE})
 
     if likelihood == "classification":
         test = [(new, wanted.probs.argmin(dim=options.get("class_dim", -1)))]
@@ -152,7 +154,7 @@ def test_pixels_and_a_frozen_head_with_shifted_data():
     data = [[(each, model(each).argmax(1))] for each in (x[:15], x[15:], x[15:] + 3)]
     laplace = sl.fit(model, data[0], "classification", structure="kron")
     found = laplace.calibrate(data[1], shifted=data[2]).to_module(backward=False)(x[:2, :, :3] + 3)
-    assert set(found) == {"mean", "probs", "novelty"} and found["novelty"].shape == (2, 3, 4)
+    assert tuple(found) == WITHOUT_VARIANCE and found["novelty"].shape == (2, 3, 4)
     assert found["novelty"].mean() > 1
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import NamedTuple, Self
 
 from ...activations.statistics import ActivationStatistics
+from ...decisions.guarantees import Guarantees
 from ...likelihoods.links.adjustment import Adjustment
 from ...novelty.combined import Novelty
 from ...posterior.state import FitState
@@ -31,6 +32,7 @@ class ForwardOnly:
     novelty: Novelty
     stand_in: ActivationStatistics | None = None  # of validation data, if the fit kept none
     factors: ScoredFactors | None = None
+    guarantees: Guarantees | None = None  # for its own numbers; a version-2 file has none
 
     def saved(self) -> Saved:
         """Its part of a file."""
@@ -39,10 +41,11 @@ class ForwardOnly:
         tensors = {_NOVELTY + name: tensor for name, tensor in novelty.tensors.items()}
         if self.factors is not None:
             header |= self.factors._asdict()
-        if self.stand_in is not None:
-            stand_in = self.stand_in.saved()
-            header |= stand_in.header
-            tensors |= {f"{_KEY}.{name}": tensor for name, tensor in stand_in.tensors.items()}
+        for part in self.stand_in, self.guarantees:
+            if part is not None:
+                saved = part.saved()
+                header |= saved.header
+                tensors |= {f"{_KEY}.{name}": tensor for name, tensor in saved.tensors.items()}
         return Saved({_KEY: header}, tensors)
 
     @classmethod
@@ -62,7 +65,8 @@ class ForwardOnly:
         stand_in = ActivationStatistics.restore(own, tensor_count(state.subnet))
         if stand_in is None and state.activations is None:
             raise KeyError(_KEY)
-        return cls(header["noise"], by, novelty, stand_in)
+        guarantees = Guarantees.restore(own, state.spec.class_dim)
+        return cls(header["noise"], by, novelty, stand_in, guarantees=guarantees)
 
 
 def _require_known(factors: ScoredFactors, state: FitState) -> None:

@@ -75,14 +75,18 @@ class Passes:
         """
         span: list[T] = []
         room = 0 if self._supply.keeps_all else budget.DRAWN_SUMS.of(self._session.chunk_limit)
-        for batch in groups:
-            for examples, f in self._with_logits(linearise(self._session, self._state.spec, batch)):
-                span.append(new(examples, f))
-                del f
-                if sum(tally.held_bytes for tally in span) >= room:
-                    yield from self._completed(span)
+        for examples, f in self.logits(groups):
+            span.append(new(examples, f))
+            del f
+            if sum(tally.held_bytes for tally in span) >= room:
+                yield from self._completed(span)
         if span:
             yield from self._completed(span)
+
+    def logits(self, groups: Iterable[Batch]) -> Iterator[tuple[Linearisation, Tensor]]:
+        """A few examples at a time, on the model's device, with their folded logits."""
+        for batch in groups:
+            yield from self._with_logits(linearise(self._session, self._state.spec, batch))
 
     def _completed(self, span: list[T]) -> Iterator[T]:
         for draws in self._supply.wanted:
@@ -94,7 +98,6 @@ class Passes:
             yield span.pop(0)
 
     def _with_logits(self, group: Linearisation) -> Iterator[tuple[Linearisation, Tensor]]:
-        """A few examples at a time, on the model's device, with their folded logits."""
         session = self._session
         if group.targets is not None and group.targets.is_floating_point():
             raise SubnetlapError(

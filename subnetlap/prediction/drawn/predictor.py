@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...data.batches import Batch
+from ...decisions.scores import MARGIN, top_margin
 from ...errors import SubnetlapError
 from ...jacobians.directions import Directions
 from ...jacobians.planning.sizes import RowRequest
@@ -112,6 +113,7 @@ class DrawnPredictor(Predictor):
             by_class["variance"] = sums.squares.div_(sets.main.number)
         if top_k:
             classes = sums.classes[..., :top_k]
+            fields[MARGIN], _ = top_margin(sums.logits)
             covariance = self._top_covariance(sums, sets.main, top_k)
             by_class = {name: values.gather(2, classes) for name, values in by_class.items()}
             by_class |= {"variance": covariance.diagonal(dim1=2, dim2=3), "classes": classes}

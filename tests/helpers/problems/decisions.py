@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import subnetlap as sl
+from subnetlap.decisions.held_back import HeldBackScores
+from subnetlap.likelihoods.public import folded
+from subnetlap.model.layout import OutputLayout
 
 
 def network(outputs, gain=1.0):
@@ -19,6 +22,26 @@ def network(outputs, gain=1.0):
 
 def labels_from(probs, rng):
     return torch.multinomial(probs.flatten(0, -2), 1, generator=rng).view(probs.shape[:-1])
+
+
+def backed_by(*groups, likelihood=None, axis=-1):
+    """Held-back groups (fields, folded targets) -> a function from fields to a `Prediction`."""
+
+    def completed(fields):
+        if "probs" not in fields:
+            return fields
+        probs = fields["probs"]
+        return {"mean": probs.log(), "novelty": torch.zeros(len(probs))} | fields
+
+    scores = HeldBackScores(folded(likelihood or sl.likelihoods.Categorical()))
+    for fields, y in groups:
+        first = next(iter(fields.values()))
+        layout = OutputLayout(tuple(first.shape[1:]), None if likelihood else axis % first.ndim)
+        scores.add(completed(fields), y, layout)
+        if "probs" in fields:
+            scores.add_margins([(layout.fold(completed(fields)["mean"]), y)])
+    guarantees = scores.finish()
+    return lambda **fields: sl.Prediction(completed(fields), guarantees)
 
 
 def classes(x, f, rng):

@@ -9,7 +9,7 @@ from torch import nn
 import subnetlap as sl
 from subnetlap.prediction.closed_form.predictor import ClosedFormPredictor
 
-FIELDS = ("mean", "variance", "probs", "total_variance", "novelty")
+FIELDS = ("mean", "variance", "probs", "total_variance", "novelty", "novelty_p_value")
 
 
 class Net(nn.Module):
