@@ -79,7 +79,7 @@ def print_decisions(predictions: dict[int, sl.Prediction], y: Tensor) -> None:
         f"{(prediction.novelty_p_value <= 0.05).float().mean():.0%} at {angle}°"
         for angle, prediction in predictions.items()
     )
-    print(f"Flagged as unfamiliar (p ≤ 0.05): {', '.join(flagged)}.")
+    print(f"Flagged as unfamiliar (p <= 0.05): {', '.join(flagged)}.")
 
 
 def draw(

@@ -140,7 +140,7 @@ def _reused_share(new: HashSample, seen: HashSample) -> float:
     """Estimate the share of the `new` examples that were taken from those `seen`.
 
     Where rows repeat by nature, a new one equals a seen one as often as a seen one equals another
-    (Good and Turing's estimate). Only an excess over that counts, and only if chance cannot give it.
+    (Good and Turing's estimate). Only an excess over that counts, if chance cannot give it.
     """
     new, seen = new.up_to(seen), seen.up_to(new)
     matches = int(new.counts[np.isin(new.hashes, seen.hashes)].sum())

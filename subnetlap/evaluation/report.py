@@ -16,17 +16,17 @@ ByMethod = dict[str, dict[str, Statistic]]  # and then by metric
 _Estimates = dict[str, dict[str, Estimate]]
 
 _LABELS = {
-    "nll": "NLL ↓",
-    "accuracy": "accuracy ↑",
-    "calibration_error": "calibration error ↓",
+    "nll": "NLL",
+    "accuracy": "accuracy",
+    "calibration_error": "calibration error",
     "coverage": f"coverage at {LEVEL:.0%}",
     "size": "  mean size",
     "conformal_coverage": "conformal coverage",
     "conformal_worst_class": "  of the worst class",
     "conformal_size": "  mean size",
     "conformal_empty": "  share of empty sets",
-    "error_auroc": "error AUROC ↑",
-    "unfamiliar_auroc": "unfamiliar AUROC ↑",
+    "error_auroc": "error AUROC",
+    "unfamiliar_auroc": "unfamiliar AUROC",
 }
 
 

@@ -102,7 +102,7 @@ class CustomLikelihood(FoldedLikelihood):
         values, vectors = torch.linalg.eigh(torch.stack(rows, dim=2))
         if bool((values < -1e-9 * values.abs().amax(dim=2, keepdim=True) - 1e-12).any()):
             raise SubnetlapError(
-                "The likelihood's −log_prob is not convex in the outputs, so it has no GGN. Give "
+                "The likelihood's -log_prob is not convex in the outputs, so it has no GGN. Give "
                 "it a hessian_root method that returns a root of its Fisher, or fit with "
                 'curvature="ef".'
             )

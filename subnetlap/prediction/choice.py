@@ -34,7 +34,7 @@ def choose_predictor(
         return DrawnPredictor(session, state, calibration), groups
     if wanted.for_scoring and calibration is not None and not calibration.reads_variance:
         return OnePassPredictor(session, state, calibration), groups
-    needs_rows = is_vocabulary or wanted.joint
+    needs_rows = is_vocabulary or wanted.joint or layout.has_token_classes(first)
     if not needs_rows and ClosedFormPredictor.suits(session, state, layout):
         return ClosedFormPredictor(session, state, calibration), groups
     return ExactPredictor(session, state, calibration), groups

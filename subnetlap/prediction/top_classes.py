@@ -13,7 +13,7 @@ from ..jacobians.directions import Directions
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.quadrature import Quadrature, default_points, logit_root
 from ..likelihoods.links.softmax import entropy_of
-from ..model.layout import OutputLayout
+from ..model.layout import ABSENT, OutputLayout
 from ..posterior.linearisation import LinearChunk, Linearisation, Outputs
 from ..support.devices import to_float64
 from ..support.pieces import slices
@@ -63,7 +63,8 @@ class TopClasses(Basis):
         fewer = replace(basis, blocks=_blocks_of_top(layout, taken), taken=taken)
         if predictor.uses_calibrated_link(wanted):
             return fewer
-        if layout.positions * (layout.width - k - 1) > _SPARE_PASSES:
+        is_dear = layout.positions * (layout.width - k - 1) > _SPARE_PASSES
+        if is_dear and layout.absent(group.batch) is None:  # the draws know of no padding
             with suppress(UnsupportedModelError):  # the model takes no draws
                 correction = correction_factors(predictor.state, group, k, quadrature)
                 return replace(fewer, correction=correction)
@@ -76,7 +77,9 @@ class TopClasses(Basis):
 
     def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
         if self.taken is not None:  # the directions are in order, and any rest comes last
-            f = -torch.arange(self.blocks.width, dtype=f.dtype, device=f.device)[None, None]
+            f = f.topk(self.blocks.width, dim=2).values
+            ranks = torch.arange(self.blocks.width, dtype=f.dtype, device=f.device)
+            f = f.where(f == ABSENT, -ranks)
         return self._along_contrasts(f, covariances)
 
     def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:

@@ -17,7 +17,7 @@ from ..likelihoods.links.base import Fields
 from ..likelihoods.links.quadrature import Quadrature
 from ..model.interceptor import Args, Kwargs
 from ..model.isolation import modules_restored
-from ..model.layout import OutputLayout
+from ..model.layout import OutputLayout, with_absent
 from ..model.signature import signature_of
 from ..novelty.combined import Novelty
 from ..posterior.state import FitState
@@ -100,6 +100,7 @@ class TraceableModule(ServedModule):
         names = [name for name, _ in model.named_parameters()]
         self.output = state.output
         self.class_dim = state.spec.class_dim
+        self.has_token_classes = layout.has_token_classes(example)
         self.axes = len(layout.shape) + 1
         self.argument_names = signature_of(model).positional
         self.last_paths = [names[at].split(".") for at in last]
@@ -163,6 +164,9 @@ class TraceableModule(ServedModule):
         if isinstance(reading, FactorReading):
             scores = reading.scores(outputs, layout, self.beyond_mask)
         shown = _last_layer_pass(reading, outputs) if self.last_paths else None
+        mask = padding_mask(self._by_name(args, kwargs)) if self.has_token_classes else None
+        if mask is not None:
+            outputs = with_absent(outputs, layout.by_class(mask == 0))
         fields = summary.fields(outputs, layout, shown, distances=distances, layer_scores=scores)
         dtype = at_least_float32(outputs.dtype)
         names = [name for name in READ_FIELDS[1:] if name in fields]

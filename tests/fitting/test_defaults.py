@@ -202,7 +202,7 @@ def test_layers_that_the_first_examples_miss_are_kept_and_may_change_their_engin
     early = sl.fit(model, [(x[:12], y[:12])], "classification", structure="kron")
     assert early.subnet == sl.Subnet.whole(model) and repr(early).count("the prior alone") == 4
     later = early.update([(x[12:], y[12:])])
-    assert later.plan.engines["first.weight"] != "layerwise" and "400 ⊗ 5" in repr(later)
+    assert later.plan.engines["first.weight"] != "layerwise" and "400 × 5" in repr(later)
     exact = oracle.ggn(*oracle.jacobian(model, x[12:], range(2000)), "classification")
     gain = (later.precision() - early.precision())[:2000, :2000]
     assert_matches(gain.trace(), exact.trace())

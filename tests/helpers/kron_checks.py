@@ -13,7 +13,7 @@ def fit(model, data, likelihood="classification", subnet=None, **options):
 
 
 def kronecker_modules(laplace):
-    lines = (line.split() for line in repr(laplace).splitlines() if "⊗" in line)
+    lines = (line.split() for line in repr(laplace).splitlines() if "×" in line)
     return {words[0].rstrip(",").rpartition(".")[0] for words in lines}
 
 

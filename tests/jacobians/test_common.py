@@ -250,7 +250,7 @@ def test_kronecker_factors_are_those_of_the_plain_layer(names, use, plainly, dev
         return model, first.update(data[1:]) if data[1:] else first
 
     model, laplace = fit(use, slice(1), slice(1, 4))
-    assert repr(laplace).count("⊗") == 1
+    assert repr(laplace).count("×") == 1
     assert_matches(curvature_of(laplace), curvature_of(fit(plainly, slice(4))[1]))
     assert_one_gaussian(laplace, model, (x, mask))
 

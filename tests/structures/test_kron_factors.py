@@ -230,7 +230,7 @@ def test_attention_projections_are_layers(device):
     model = seeded(Net(built_in, attention=attention)).to(device)
     x, y = (normal(4, 5, 4), padded([3, 5, 2, 4], 5)[1]), torch.arange(4)
     laplace = fit(model, [(x, y)])
-    assert repr(laplace).count("⊗") == 2
+    assert repr(laplace).count("×") == 2
     assert_matches(laplace.precision(), fit(twin, [(x, y)]).precision())
     assert_factors(fit(twin, [(x, y)]), twin, x, "classification", ["inside"], real=x[1])
     assert_one_gaussian(laplace, model, x)
@@ -249,7 +249,7 @@ def test_a_tied_embedding_keeps_the_trace_of_its_two_uses(bias, device):
     tied, untied, tokens = make(), make(), padded([5] * 4, 5)[0]
     tied.head.weight, untied.head.weight.data = tied.embed.weight, untied.embed.weight.data.clone()
     laplace, apart = (fit(model, [(tokens, tokens.flip(1))]) for model in (tied, untied))
-    assert repr(laplace).count("⊗") == 1
+    assert repr(laplace).count("×") == 1
     assert_matches(curvature_of(laplace).trace(), curvature_of(apart).trace())
     assert_one_gaussian(laplace, tied, tokens)
 
@@ -273,7 +273,7 @@ def test_other_weights_get_an_exact_block_if_it_fits_and_else_a_diagonal(device)
         "table diagonal block of 1,100",
         "first.weight, bias exact block of 3",
         "norm.weight, bias exact block of 8",
-        "head.weight, bias Kronecker 3 ⊗ 5",
+        "head.weight, bias Kronecker 3 × 5",
     ]
     assert_one_gaussian(laplace, model, x)
 

@@ -54,6 +54,8 @@ def find_last_layer(
         trace = checked.shown.trace
         spec, layout = state.spec.for_outputs(tuple(trace.tensor.shape[1:]))
         require_log_softmax_over_classes(trace, layout, spec.likelihood.link)
+        if layout.has_token_classes(example):
+            raise NotLastLayer("its classes are the input's tokens")
     except NotLastLayer as error:
         name = by_position[selected[0]].name
         raise NotLastLayer(f"{name} is not in a last layer: {error}") from None

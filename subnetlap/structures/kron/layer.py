@@ -295,7 +295,7 @@ class Layer:
             return f"{kind} block of {self.shape.right.order:,}"
         sums = self.sums[False]
         in_groups = f" in each of {self.shape.groups:,} groups" if self.shape.groups > 1 else ""
-        return f"Kronecker {sums.left.describe()} ⊗ {sums.right.describe()}{in_groups}"
+        return f"Kronecker {sums.left.describe()} × {sums.right.describe()}{in_groups}"
 
 
 def vectors_of(side: Tensor, counted: Tensor | bool) -> Tensor:
