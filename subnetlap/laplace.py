@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from .calibration import check_tolerance
 from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
+from .fitted import cheaper
 from .fitted.base import Fitted, number_or_tensor
 from .fitted.description import describe
 from .fitting.known_noise import in_order_of_targets
@@ -22,6 +24,7 @@ from .serving import Promises, to_module
 from .storage import checkpoint
 from .subnet import Subnet
 from .support.devices import CPU
+from .support.forecast import forecasting
 from .support.randomness import Seed, resolve_seed
 from .support.ranks import Ranks
 from .tuning import DEFAULT_BOUNDS, Options
@@ -137,7 +140,10 @@ class Laplace:
             covariance=covariance,
             joint=joint,
         )
-        return self._fitted.predict(x, wanted, differentiable)
+        is_calibrated = self._fitted.calibration is not None
+        advice = partial(cheaper.predict, self._state, wanted, is_calibrated=is_calibrated)
+        with forecasting("predict", advice):
+            return self._fitted.predict(x, wanted, differentiable)
 
     def compare(
         self, first: Inputs | Data, second: Inputs | None = None, link: str = "auto"
@@ -151,7 +157,8 @@ class Laplace:
         torch.Size([5, 2])
         """
         check_choice("link", link, LINKS)
-        return self._fitted.compare(first, second, Wanted(link=link, covariance=None))
+        with forecasting("compare", partial(cheaper.scoring, self._state)):
+            return self._fitted.compare(first, second, Wanted(link=link, covariance=None))
 
     def predict_generated(
         self, generated: Inputs, prompt: Inputs, *, samples: int | None = None
@@ -168,7 +175,8 @@ class Laplace:
         torch.Size([5, 3])
         """
         wanted = Wanted(samples=_check_samples(samples))
-        return self._fitted.predict_generated(generated, prompt, wanted)
+        with forecasting("predict_generated", partial(cheaper.sample, self._state)):
+            return self._fitted.predict_generated(generated, prompt, wanted)
 
     def sample(self, n: int, seed: Seed = None) -> Tensor:
         """(n, S) draws of the subnet's weights. Without a seed, each call gives new ones.
@@ -176,7 +184,8 @@ class Laplace:
         >>> laplace.sample(100, seed=0).shape
         torch.Size([100, 10])
         """
-        return self._fitted.sample_weights(check_count("n", n), seed)
+        with forecasting("sample", partial(cheaper.sample, self._state)):
+            return self._fitted.sample_weights(check_count("n", n), seed)
 
     def sample_outputs(
         self, x: Inputs | Data, n: int, *, linearised: bool = True, seed: Seed = None
@@ -186,7 +195,8 @@ class Laplace:
         >>> laplace.sample_outputs(x[:5], 100, seed=0).shape
         torch.Size([100, 5, 3])
         """
-        return self._fitted.sample_functions(x, _sampling(n, linearised, seed))
+        with forecasting("sample_outputs", partial(cheaper.sample, self._state)):
+            return self._fitted.sample_functions(x, _sampling(n, linearised, seed))
 
     def sample_targets(
         self, x: Inputs | Data, n: int, *, linearised: bool = True, seed: Seed = None
@@ -197,7 +207,9 @@ class Laplace:
         torch.Size([100, 5])
         """
         how = _sampling(n, linearised, seed)
-        return self._fitted.sample_functions(x, replace(how, targets_seed=how.weights_seed + 1))
+        how = replace(how, targets_seed=how.weights_seed + 1)
+        with forecasting("sample_targets", partial(cheaper.sample, self._state)):
+            return self._fitted.sample_functions(x, how)
 
     def tune(
         self,
@@ -221,7 +233,8 @@ class Laplace:
         torch.Size([])
         """
         options = Options.checked(bounds=bounds, separately=separately, noise=noise)
-        return self._after_reading(lambda fitted: fitted.tune(data, options))
+        with forecasting("tune", partial(cheaper.tune, self._state, has_data=data is not None)):
+            return self._after_reading(lambda fitted: fitted.tune(data, options))
 
     def calibrate(
         self, data: Data, *, shifted: Data | None = None, tolerance: float | None = None
@@ -246,7 +259,8 @@ class Laplace:
         True
         """
         tolerance = None if tolerance is None else check_tolerance(tolerance)
-        return self._after_reading(lambda fitted: fitted.calibrate(data, shifted, tolerance))
+        with forecasting("calibrate", partial(cheaper.scoring, self._state)):
+            return self._after_reading(lambda fitted: fitted.calibrate(data, shifted, tolerance))
 
     def evaluate(self, data: Data, *, unfamiliar: Inputs | Data | None = None) -> Report:
         """Did it help? Scores on labelled test data, beside temperature scaling and the network.
@@ -259,7 +273,8 @@ class Laplace:
         ['laplace', 'temperature', 'plain']
         >>> gap, standard_error = report.differences["nll"]["temperature"]
         """
-        return self._fitted.evaluate(data, unfamiliar)
+        with forecasting("evaluate", partial(cheaper.scoring, self._state)):
+            return self._fitted.evaluate(data, unfamiliar)
 
     def replace(
         self,
@@ -304,7 +319,8 @@ class Laplace:
         False
         """
         ranks = Ranks(group, self._fitted.differentiator.model)
-        return self._after_reading(lambda fitted: fitted.update(data, bool(move_mean), ranks))
+        with forecasting("update", partial(cheaper.update, self._state)):
+            return self._after_reading(lambda fitted: fitted.update(data, bool(move_mean), ranks))
 
     def to_module(
         self,

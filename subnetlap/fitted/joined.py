@@ -6,14 +6,20 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
+from weakref import WeakKeyDictionary
 
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.replay import Replay, ReplayedStream
+from ..jacobians.differentiator import Differentiator
 from ..prediction.views import ViewCalibrations, view_states
 from ..types import Data
 from .base import Fitted
 from .single import SingleOutput
+
+# A view's guards take a dozen passes of the whole model. What they found serves every posterior
+# that is made from this one, as the whole model's findings do.
+_VIEWS_OF: WeakKeyDictionary[Differentiator, dict[int, Differentiator]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +39,16 @@ class Joined(Fitted):
     @cached_property
     def _views(self) -> Sequence[SingleOutput]:
         whole = self.differentiator
+        differentiators = _VIEWS_OF.setdefault(whole, {})
         views = []
         for index, state in enumerate(view_states(self.state)):
             calibration = None if self.calibration is None else self.calibration.each[index]
             state = state if calibration is None else calibration.state
-            call = whole.call.for_view(state.output)
-            differentiator = state.differentiator(call, whole.findings.engine, whole.memory_limit)
+            if index not in differentiators:
+                call = whole.call.for_view(state.output)
+                engine = whole.findings.engine
+                differentiators[index] = state.differentiator(call, engine, whole.memory_limit)
+            differentiator = differentiators[index]
             views.append(
                 SingleOutput(state, differentiator, self.progress, calibration, checks_model=False)
             )

@@ -27,7 +27,8 @@ class SingleOutput(Fitted):
     def predict(self, x: Source, wanted: Wanted, differentiable: bool = False) -> Prediction:
         with self.session(differentiable) as session:
             groups = self.inputs(x, "Predict", keep_graph=differentiable)
-            return predict(session, self.state, self.calibration, groups, wanted)
+            examples = len(x) if isinstance(x, Tensor) and x.ndim else 0
+            return predict(session, self.state, self.calibration, groups, wanted, examples)
 
     def predict_generated(self, generated: Inputs, prompt: Inputs, wanted: Wanted) -> Prediction:
         if not self.state.likelihood.labels.are_shifted:

@@ -43,10 +43,14 @@ class Basis(ABC):
 
     def request(self, row_bytes: int, priors: int) -> RowRequest:
         """What the rows take, with their covariances under so many priors; or else a refusal."""
-        cure = _FEWER if self.group.likelihood.link.is_softmax else _NO_COVARIANCE
         return self.group.covariance_request(
-            row_bytes, cure=cure, copies=priors + 1, block=self.blocks
+            row_bytes, cure=self.cure, copies=priors + 1, block=self.blocks
         )
+
+    @property
+    def cure(self) -> str:
+        """What takes less memory than these covariances."""
+        return _FEWER if self.group.likelihood.link.is_softmax else _NO_COVARIANCE
 
     def _along_contrasts(self, f: Tensor, covariances: Tensor) -> Tensor:
         contrasts = self.group.likelihood.link.contrasts(f.detach())

@@ -17,7 +17,6 @@ from ..model.layout import OutputLayout
 from ..novelty.features import NoveltyFeatures, as_field, is_flat, share_of_prior
 from ..posterior.linearisation import LinearChunk, Linearisation, linearise
 from ..support.devices import CPU, send
-from ..support.memory import require_memory
 from .bases import AllOutputs, Basis, SpreadsAlone
 from .calibration import Calibration
 from .predictor import CovarianceRoom, Measurement, Predicted, Predictor, Wanted
@@ -96,8 +95,6 @@ class ExactPredictor(Predictor):
         order = send(torch.cat(self._joint.numbers).argsort(), self.session.device)
         if len(order) != shape.numel():
             raise SubnetlapError("joint=True needs outputs of one shape; pad the inputs alike.")
-        cure = "Predict fewer examples at once."
-        require_memory(24 * len(order) ** 2, order.device, "The joint covariance", cure)
         joint = self.state.covariance.between(self._joint.rows)
         joint = joint.to(self.session.dtype).to(order.device)
         return joint[order][:, order].reshape(*shape, *shape)

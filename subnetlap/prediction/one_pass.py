@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..activations.passes import WatchedPasses
 from ..data.batches import Batch
 from ..posterior.linearisation import Linearisation, linearise, require_finite
+from ..support.forecast import pacing
 from .closed_form.summary import Summary
 from .exact import ExactPredictor
 from .predictor import Predicted, Wanted
@@ -19,12 +20,16 @@ class OnePassPredictor(ExactPredictor):
         assert self.passes is not None
         for batch in groups:
             group = linearise(self.session, self.state.spec, batch)
-            while len(group.batch):
-                chunk = group[: self.passes.chunk_examples(group.batch, group.layout)]
-                predicted = self._predicted(self.passes, chunk)
-                if predicted is not None:
-                    yield predicted
-                    group = group[len(chunk.batch) :]
+            done = 0
+            with pacing(len(batch)) as loop:
+                while done < len(batch):
+                    rest = group[done:]
+                    chunk = rest[: self.passes.chunk_examples(rest.batch, group.layout)]
+                    loop.at(done, len(chunk.batch))
+                    predicted = self._predicted(self.passes, chunk)
+                    if predicted is not None:
+                        yield predicted
+                        done += len(chunk.batch)
 
     def _predicted(self, passes: WatchedPasses, chunk: Linearisation) -> Predicted | None:
         """None if the model turns out to branch on its values. The next chunks are then smaller."""

@@ -31,7 +31,8 @@ class _Field:
         if prediction is None:
             return self
         if self.name not in prediction._fields:
-            raise AttributeError(f"This prediction has no {self.name}: {self.absent}.")
+            reason = prediction._absent.get(self.name, self.absent)
+            raise AttributeError(f"This prediction has no {self.name}: {reason}.")
         return prediction._fields[self.name]
 
     def __set__(self, prediction: "Prediction", value: Tensor) -> None:
@@ -62,6 +63,8 @@ class Prediction:
             else one for each position. After `calibrate`, it counts standard deviations.
     """
 
+    _absent: Mapping[str, str] = {}  # for a pickle of an earlier release
+
     mean = _Field("")
     variance = _Field("")
     covariance = _Field(
@@ -84,10 +87,12 @@ class Prediction:
         fields: Mapping[str, Tensor],
         _guarantees: Guarantees | None = None,
         _as_calibrated: bool = True,  # False if another link made the fields than in calibration
+        _absent: Mapping[str, str] | None = None,  # why it lacks fields that were asked for
     ) -> None:
         self._fields = dict(fields)
         self._guarantees = _guarantees
         self._as_calibrated = _as_calibrated
+        self._absent = _absent or {}
 
     @property
     def novelty_p_value(self) -> Tensor:

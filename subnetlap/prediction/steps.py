@@ -1,5 +1,6 @@
 """The steps of `predict`: choose a predictor, run it, and join what it gives."""
 
+import math
 from collections.abc import Iterable
 
 from ..data.batches import Batch
@@ -7,12 +8,19 @@ from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields
 from ..likelihoods.next_token import is_followed
 from ..posterior.state import FitState
+from ..support.forecast import paced
+from ..support.memory import require_memory
 from .calibration import Calibration
 from .choice import choose_predictor
 from .collect import Collector, SequenceCollector
 from .predictor import SAMPLED_LINKS, Predicted, Wanted
 from .result import FOLLOWED, Prediction
 from .sampled import predict_from_samples
+
+_NO_COVARIANCE = (
+    "there is one only for flat outputs or along a class axis, and these outputs have neither. "
+    "Read .variance for each output, or .joint_covariance for all their pairs"
+)
 
 
 def predict(
@@ -21,26 +29,64 @@ def predict(
     calibration: Calibration | None,
     groups: Iterable[Batch],
     wanted: Wanted,
+    examples: int = 0,
 ) -> Prediction:
-    """One prediction for the examples of all the groups."""
+    """One prediction for the examples of all the groups.
+
+    `examples` is their number, if that is known and they all have one shape.
+    """
+    if wanted.joint:
+        groups = paced(_with_room_for_joint(session, state, groups))
     if wanted.link in SAMPLED_LINKS:
-        fields = _joined(session, state, predict_from_samples(session, state, groups, wanted))
+        pieces = predict_from_samples(session, state, groups, wanted)
+        fields = _joined(session, state, pieces, wanted, examples)
     else:
         predictor, groups = choose_predictor(session, state, calibration, groups, wanted)
-        fields = _joined(session, state, predictor.predict(groups, wanted))
+        fields = _joined(session, state, predictor.predict(groups, wanted), wanted, examples)
         if wanted.joint:
             fields["joint_covariance"] = predictor.joint_covariance(fields["variance"].shape)
     guarantees = None if calibration is None else calibration.guarantees
-    return Prediction(fields, guarantees, wanted.link == "auto")
+    absent = {"covariance": _NO_COVARIANCE} if wanted.covariance else {}
+    return Prediction(fields, guarantees, wanted.link == "auto", absent)
 
 
-def _joined(session: Session, state: FitState, pieces: Iterable[Predicted]) -> Fields:
+def _with_room_for_joint(session: Session, state: FitState, groups: Iterable[Batch]) -> list[Batch]:
+    """Read all the inputs before any rows are made, and refuse as soon as they are too many."""
+    kept = []
+    outputs = 0
+    for batch in groups:
+        _, layout = state.spec.for_outputs(session.output_shape(batch), batch.targets)
+        outputs += len(batch) * math.prod(layout.shape)
+        what = f"The joint covariance of {outputs:,} or more outputs"
+        require_memory(24 * outputs**2, session.device, what, "Predict fewer examples at once.")
+        kept.append(batch if batch.is_whole else batch.clone())  # a loader may refill its buffers
+    return kept
+
+
+def _joined(
+    session: Session, state: FitState, pieces: Iterable[Predicted], wanted: Wanted, examples: int
+) -> Fields:
     are_tokens = state.likelihood.labels.are_shifted
     collector_class = SequenceCollector if are_tokens else Collector
     collector = collector_class(session.dtype, session.device)
     for group, fields in pieces:
         if are_tokens:
             fields[FOLLOWED] = is_followed(group.batch, group.layout.positions)
+        if examples > len(group.batch):
+            _require_room_for_all(session, fields, wanted, examples)
+            examples = 0
         collector.add(fields)
         del fields  # before the next ones are made, as a vocabulary's are large
     return collector.joined()
+
+
+def _require_room_for_all(session: Session, first: Fields, wanted: Wanted, examples: int) -> None:
+    """Refuse a prediction that will not fit, by the fields of its first few examples."""
+    sizes = [
+        examples * values[0].numel() * min(values.itemsize, session.dtype.itemsize)
+        for name, values in first.items()
+        if name != "covariance" or wanted.covariance  # or else it is dropped once it is large
+    ]
+    needed = sum(sizes) + max(sizes)  # the fields are joined one at a time
+    what = f"The prediction for {examples:,} examples"
+    require_memory(needed, session.device, what, "Predict fewer at once.")

@@ -70,6 +70,10 @@ class TopClasses(Basis):
                 return replace(fewer, correction=correction)
         return basis
 
+    @property
+    def cure(self) -> str:
+        return "Lower top_k, or predict shorter inputs."
+
     def directions(self, outputs: Outputs) -> Directions:
         if self.taken is None:
             return super().directions(outputs)

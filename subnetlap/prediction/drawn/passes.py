@@ -15,6 +15,7 @@ from ...posterior.linearisation import Linearisation, linearise, require_finite
 from ...posterior.state import FitState
 from ...support import budget
 from ...support.devices import is_out_of_memory, widen
+from ...support.forecast import paced, pacing
 from .draws import DrawBlock, Draws, DrawSupply
 from .last_layer import changes_of_all, changes_of_few, plain_pass
 
@@ -91,7 +92,7 @@ class Passes:
     def _completed(self, span: list[T]) -> Iterator[T]:
         for draws in self._supply.wanted:
             for block in self._supply.blocks(draws):
-                for tally in span:
+                for tally in paced(span):
                     self._add(tally, draws, block)
                 del block, tally
         while span:
@@ -105,22 +106,25 @@ class Passes:
                 "numbers, and not rows of probabilities; pass their argmax."
             )
         start = 0
-        while start < len(group.batch):
-            step = max(1, self._room // (_SHARING_DRAWS * self._draw_bytes(group.batch, 1.0)))
-            step = 1 if session.profile(group.batch).branches else step
-            examples = group[start : start + step]
-            batch = examples.batch.to(session.device)
-            outputs, are_one_layers = plain_pass(session, batch)
-            if not are_one_layers:
-                self._shortcuts.discard(changes_of_all)
-            if not session.examples_stand_alone(batch, outputs, session.profile(batch)):
-                continue  # now one at a time
-            outputs = session.moved(batch, outputs)
-            if group.targets is not None:
-                require_finite(outputs, batch)
-            yield replace(examples, batch=batch), group.layout.fold(outputs)
-            start += step
-            del outputs
+        with pacing(len(group.batch)) as loop:
+            while start < len(group.batch):
+                example_bytes = _SHARING_DRAWS * self._draw_bytes(group.batch, 1.0)
+                step = max(1, self._room // example_bytes)
+                step = 1 if session.profile(group.batch).branches else step
+                examples = group[start : start + step]
+                loop.at(start, len(examples.batch))
+                batch = examples.batch.to(session.device)
+                outputs, are_one_layers = plain_pass(session, batch)
+                if not are_one_layers:
+                    self._shortcuts.discard(changes_of_all)
+                if not session.examples_stand_alone(batch, outputs, session.profile(batch)):
+                    continue  # now one at a time
+                outputs = session.moved(batch, outputs)
+                if group.targets is not None:
+                    require_finite(outputs, batch)
+                yield replace(examples, batch=batch), group.layout.fold(outputs)
+                start += step
+                del outputs
 
     def _draw_bytes(self, batch: Batch, share_of_logits: float) -> int:
         """For one example. No graph is kept, only a few activations with their tangents."""
