@@ -8,8 +8,9 @@ The class metrics take a `Prediction`, or probabilities as a tensor or array:
 | any shape, each the chance of a yes (Bernoulli) | values in [0, 1], shaped alike |
 
 Each metric is a mean over all positions (examples, tokens, pixels or outputs), leaving out those
-with the class label -100, or with NaN for a real target. A prediction of next tokens takes the
-labels unshifted, as its fit does.
+with the class label -100, or with NaN for a real target. A `Prediction` takes its targets as its
+fit did: with the likelihood's `ignore_index`, a frame's columns by name, and next tokens unshifted.
+For sequences of several lengths, pass a list with each batch's.
 """
 
 import torch
@@ -35,7 +36,7 @@ def nll(prediction: Prediction | Array, targets: Targets) -> float:
     """
     if isinstance(prediction, Prediction) and not has_field(prediction, "probs"):
         moments = gaussian_mean(prediction), prediction.total_variance
-        values, mean, variance = real_outcomes(targets, *moments)
+        values, mean, variance = real_outcomes(prediction, targets, *moments)
         return float(statistics.gaussian_nll(values - mean, variance).mean())
     losses = [
         -statistics.at_targets(block.probs.clamp(min=block.floor).log(), block.targets)
@@ -85,7 +86,7 @@ def interval_coverage(prediction: Prediction, targets: Targets, level: float = 0
     1.0
     """
     gaussian_mean(prediction)
-    values, lower, upper = real_outcomes(targets, *prediction.interval(level))
+    values, lower, upper = real_outcomes(prediction, targets, *prediction.interval(level))
     return float(((lower <= values) & (values <= upper)).double().mean())
 
 

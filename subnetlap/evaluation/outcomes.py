@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..data.frames import is_table, table_values
 from ..data.values import UserValue, axes_of
 from ..errors import SubnetlapError
 from ..likelihoods.axes import alike, axis_of_probabilities, axis_of_top_k, misfit_error
 from ..likelihoods.labels import IGNORED
+from ..model.columns import Columns, targets_name
 from ..prediction.collect import filled
-from ..prediction.result import Prediction, followed_positions, has_field
+from ..prediction.result import Prediction, followed_positions, has_field, target_form
 from ..support.devices import CPU
 from ..support.numbers import as_values
 
@@ -77,10 +79,10 @@ def gaussian_mean(prediction: object) -> Tensor:
     return prediction.target_mean
 
 
-def real_outcomes(targets: object, *predicted: Tensor) -> list[Tensor]:
+def real_outcomes(prediction: object, targets: object, *predicted: Tensor) -> list[Tensor]:
     """Give the real targets that are not missing, then each `predicted` tensor at those: (n,)."""
     shape = predicted[0].shape
-    values = _joined(targets, math.nan)
+    values = _read(prediction, targets, math.nan)
     if not alike(values.shape, shape):
         raise misfit_error(values, shape)
     known = ~values.reshape(shape).isnan()
@@ -135,7 +137,8 @@ def _binary_outcomes(probs: Tensor, targets: Tensor, precision: torch.finfo) -> 
 def _aligned_targets(prediction: object, targets: object) -> Tensor:
     """For a prediction of next tokens, they are shifted and without padding, as in the fit."""
     followed = followed_positions(prediction) if isinstance(prediction, Prediction) else None
-    labels = _joined(targets, IGNORED)
+    labels = _read(prediction, targets, IGNORED)
+    labels = labels.masked_fill(labels == target_form(prediction).ignore_index, IGNORED)
     if followed is None:
         return labels
     if labels.shape == followed.shape:
@@ -148,13 +151,15 @@ def _aligned_targets(prediction: object, targets: object) -> Tensor:
     return pad(labels, (0, 1)).masked_fill(~followed.to(CPU), IGNORED)
 
 
-def _joined(targets: UserValue, missing: float) -> Tensor:
-    """The targets, or a list of each batch's, with short sequences filled up by `missing`."""
-    allow_nan = math.isnan(missing)
-    are_listed = isinstance(targets, list | tuple) and len(targets) > 0
-    if not are_listed or not all(axes_of(batch) > 1 for batch in targets):
-        return as_values("targets", targets, allow_nan=allow_nan)
-    joined = filled([as_values("targets", batch, allow_nan=allow_nan) for batch in targets])
+def _read(prediction: object, targets: UserValue, missing: float) -> Tensor:
+    """The targets as the fit took them, or a list of each batch's, filled up with `missing`."""
+    wanted = target_form(prediction).columns
+    columns = Columns({} if wanted is None else {targets_name(0): wanted})
+    is_list = isinstance(targets, list | tuple) and len(targets) > 0
+    batches = targets if is_list and all(axes_of(batch) > 1 for batch in targets) else [targets]
+    frames = [columns.of_frame(batch, targets_name(0)) for batch in batches]
+    arrays = [table_values(each, "the targets") if is_table(each) else each for each in frames]
+    joined = filled([as_values("targets", each, allow_nan=math.isnan(missing)) for each in arrays])
     return joined.masked_fill(joined.isnan(), missing)
 
 
@@ -188,7 +193,7 @@ def _first_of_top_k(prediction: Prediction, targets: Tensor) -> tuple[Tensor, Te
 def _counted(targets: Tensor) -> Tensor:
     counted = targets != IGNORED
     if not counted.any():
-        raise SubnetlapError(f"Every target is {IGNORED}, so there is nothing to score.")
+        raise SubnetlapError(f"Every target is {IGNORED} or ignored, so there is nothing to score.")
     return counted
 
 

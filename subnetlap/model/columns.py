@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..data.batches import TARGETS, Batch
-from ..data.frames import PandasValue, is_table
+from ..data.frames import PandasValue, column_names, is_table
 from ..errors import SubnetlapError, warn
 
 Orders = dict[str, tuple[str, ...]]  # by the name of an input, or by `targets_name`
@@ -29,6 +29,12 @@ class Columns:
             if wanted != columns:
                 batch = _reordered(batch, index, _order(columns, wanted, name))
         return batch
+
+    def of_frame(self, value: PandasValue, name: str) -> PandasValue:
+        """The frame of this name with its columns in order; any other value as it is."""
+        columns = column_names(value)
+        wanted = self._wanted(name, columns) if columns else columns
+        return value if wanted == columns else value.iloc[:, _order(columns, wanted, name)]
 
     def with_batch_axis(self, data: PandasValue) -> PandasValue:
         """A frame's row, such as `frame.iloc[0]`, as a frame; any other data as it is."""

@@ -43,6 +43,7 @@ class OnePassPredictor(ExactPredictor):
         outputs = session.moved(batch, outputs)
         if batch.targets is not None:
             require_finite(outputs, batch)
+        outputs = chunk.without_padding(outputs)
         link = chunk.likelihood.link
         summary = Summary(
             chunk.likelihood, link, self.calibration.adjustment, self.calibration.novelty

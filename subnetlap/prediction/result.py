@@ -3,15 +3,27 @@
 from collections.abc import Mapping
 from copy import copy
 from statistics import NormalDist
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..decisions.guarantees import CONFIDENCE, Guarantees, check_share
 from ..errors import SubnetlapError
+from ..likelihoods.labels import IGNORED
 from ..support.devices import check_device
 
 FOLLOWED = "_followed"  # the field (batch, positions) that tells the metrics to shift, and where
+
+
+class TargetForm(NamedTuple):
+    """How the fit took its targets, so that the metrics take them in the same way."""
+
+    ignore_index: int = IGNORED
+    columns: tuple[str, ...] | None = None  # of a frame
+
+
+_USUAL_TARGETS = TargetForm()
 
 
 class _UnavailableError(SubnetlapError, AttributeError):
@@ -88,10 +100,12 @@ class Prediction:
         _guarantees: Guarantees | None = None,
         _as_calibrated: bool = True,  # False if another link made the fields than in calibration
         _absent: Mapping[str, str] | None = None,  # why it lacks fields that were asked for
+        _target_form: TargetForm = _USUAL_TARGETS,
     ) -> None:
         self._fields = dict(fields)
         self._guarantees = _guarantees
         self._as_calibrated = _as_calibrated
+        self._target_form = _target_form
         self._absent = _absent or {}
 
     @property
@@ -217,6 +231,11 @@ class Prediction:
 def has_field(prediction: Prediction, name: str) -> bool:
     """Whether the prediction holds the tensor of that name."""
     return name in prediction._fields
+
+
+def target_form(prediction: object) -> TargetForm:
+    """How the targets of a prediction, or of bare probabilities, are to be read."""
+    return prediction._target_form if isinstance(prediction, Prediction) else _USUAL_TARGETS
 
 
 def followed_positions(prediction: Prediction) -> Tensor | None:

@@ -7,6 +7,7 @@ from ..data.batches import Batch
 from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields
 from ..likelihoods.next_token import is_followed
+from ..model.columns import targets_name
 from ..posterior.state import FitState
 from ..support.forecast import paced
 from ..support.memory import require_memory
@@ -14,7 +15,7 @@ from .calibration import Calibration
 from .choice import choose_predictor
 from .collect import Collector, SequenceCollector
 from .predictor import SAMPLED_LINKS, Predicted, Wanted
-from .result import FOLLOWED, Prediction
+from .result import FOLLOWED, Prediction, TargetForm
 from .sampled import predict_from_samples
 
 _NO_COVARIANCE = (
@@ -47,7 +48,9 @@ def predict(
             fields["joint_covariance"] = predictor.joint_covariance(fields["variance"].shape)
     guarantees = None if calibration is None else calibration.guarantees
     absent = {"covariance": _NO_COVARIANCE} if wanted.covariance else {}
-    return Prediction(fields, guarantees, wanted.link == "auto", absent)
+    columns = state.inputs.columns.get(targets_name(state.output.head or 0))
+    form = TargetForm(state.likelihood.labels.ignore_index, columns)
+    return Prediction(fields, guarantees, wanted.link == "auto", absent, form)
 
 
 def _with_room_for_joint(session: Session, state: FitState, groups: Iterable[Batch]) -> list[Batch]:

@@ -76,6 +76,7 @@ def test_calibrated_numbers_over_tokens_are_the_same_at_any_padding(left, right)
         found = laplace.predict(long)
         assert_matches(found.probs, pad(wanted.probs, (left, right)), 1e-5)
         assert_matches(found.novelty, wanted.novelty, 1e-5)
+        assert_matches(laplace.predict(long, top_k=2).probs, wanted.probs.topk(2).values, 1e-5)
         assert torch.equal(
             found.prediction_set(0.8), pad(wanted.prediction_set(0.8), (left, right))
         )
@@ -84,6 +85,17 @@ def test_calibrated_numbers_over_tokens_are_the_same_at_any_padding(left, right)
         for batch in ((short, PLACES[rows]), (long, PLACES[rows] + left))
     ]
     torch.testing.assert_close(*nlls)
+
+
+def test_the_default_reads_one_pass_without_padding_everywhere():
+    model, rows = pointer(), slice(30, 36)
+    laplace = sl.fit(model, [(padded(slice(9)), PLACES[:9])], "classification")
+    laplace = laplace.calibrate([(padded(slice(9, 30)), PLACES[9:30])])
+    wanted, x = laplace.predict(padded(rows)).probs, padded(rows, 0, 5)
+    module = laplace.to_module(backward=False)
+    assert_matches(module(**x)["probs"], pad(wanted, (0, 5)), 1e-6)
+    nll = laplace.evaluate([(x, PLACES[rows])]).scores["nll"]["laplace"].value
+    assert nll == pytest.approx(sl.metrics.nll(wanted, PLACES[rows]))
 
 
 def test_no_link_gives_padding_a_chance():
