@@ -1,4 +1,7 @@
-"""Test log-likelihood and RMSE on five UCI regression sets, with standard and gap splits."""
+"""Test log-likelihood and RMSE on five UCI regression sets, with standard and gap splits.
+
+A sixth set is made up. It is smooth and additive, so that its gaps are novel but harmless.
+"""
 
 import argparse
 import math
@@ -23,6 +26,10 @@ HIDDEN = 50
 VALIDATION_SHARE = 0.15
 SUBNET_SHARE = 0.5
 PLAIN = "Plain network"
+CALIBRATED = "Calibrated"
+ADDITIVE = "additive"
+ADDITIVE_ROWS = 1500
+ADDITIVE_SPLITS = 10  # of the standard kind
 
 # MC dropout with one hidden layer of 50, from github.com/yaringal/DropoutUncertaintyExps; and the
 # best of six methods with tuned residual networks on the gap splits, from
@@ -35,6 +42,7 @@ PUBLISHED = {
     "concrete": {"standard": -2.93, "gap": -3.46},
     "yacht": {"standard": -1.25, "gap": -2.11},
 }
+SETS = [*PUBLISHED, ADDITIVE]
 
 Scores = dict[str, list[float]]  # by method, one for each split
 
@@ -46,25 +54,56 @@ class Problem(NamedTuple):
     unit: float
 
 
+class Rows(NamedTuple):
+    """The numbers of one split's rows."""
+
+    known: torch.Tensor
+    test: torch.Tensor
+
+
 def problems(root: Path, name: str, kind: str, seed: int) -> Iterator[Problem]:
     """Yield each split of the named set. `kind` is "standard" or "gap"."""
-    home = root / "standard" / name / "data"
-    folder = root / kind / name / "data"
-    values = datasets.read_table(home / "data.txt")
-    count, columns = values.shape
-    x = values[:, datasets.read_indices(home / "index_features.txt", columns)]
-    y = values[:, datasets.read_indices(home / "index_target.txt", columns)]
-    for number in range(max(1, len(list(folder.glob("index_train_*.txt"))))):
-        known = datasets.read_indices(folder / f"index_train_{number}.txt", count)
-        test = datasets.read_indices(folder / f"index_test_{number}.txt", count)
-        if torch.isin(test, known).any():
-            raise DataError(f"{folder}: split {number} has rows in both its training and test set.")
+    (x, y), splits = additive(kind, seed) if name == ADDITIVE else read_set(root, name, kind)
+    for number, (known, test) in enumerate(splits):
         order = torch.randperm(len(known), generator=torch.Generator().manual_seed(seed + number))
         held = math.ceil(VALIDATION_SHARE * len(known))
         validation = known[order[:held]]
         train = known[order[held:]]
         scaled = Examples(standardised(x, train), standardised(y, train))
         yield Problem(Splits(*map(scaled.rows, (train, validation, test))), float(y[train].std()))
+
+
+def read_set(root: Path, name: str, kind: str) -> tuple[Examples, list[Rows]]:
+    """Read a UCI set and its splits of this kind."""
+    home = root / "standard" / name / "data"
+    folder = root / kind / name / "data"
+    values = datasets.read_table(home / "data.txt")
+    count, columns = values.shape
+    x = values[:, datasets.read_indices(home / "index_features.txt", columns)]
+    y = values[:, datasets.read_indices(home / "index_target.txt", columns)]
+    splits = []
+    for number in range(max(1, len(list(folder.glob("index_train_*.txt"))))):
+        known = datasets.read_indices(folder / f"index_train_{number}.txt", count)
+        test = datasets.read_indices(folder / f"index_test_{number}.txt", count)
+        if torch.isin(test, known).any():
+            raise DataError(f"{folder}: split {number} has rows in both its training and test set.")
+        splits.append(Rows(known, test))
+    return Examples(x, y), splits
+
+
+def additive(kind: str, seed: int) -> tuple[Examples, list[Rows]]:
+    """Draw a sum of smooth functions of one input each, and split it as the UCI sets are."""
+    draws = torch.Generator().manual_seed(seed)
+    x = 4 * torch.rand(ADDITIVE_ROWS, 4, generator=draws) - 2
+    y = x[:, 0].sin() + x[:, 1] / 2 + (x[:, 2] / 1.5).tanh() + 0.15 * x[:, 3].square()
+    y += 0.2 * torch.randn(ADDITIVE_ROWS, generator=draws)
+    if kind == "gap":
+        thirds = [column.argsort().chunk(3) for column in x.T]
+        splits = [Rows(torch.cat([low, high]), middle) for low, middle, high in thirds]
+    else:
+        orders = [torch.randperm(ADDITIVE_ROWS, generator=draws) for _ in range(ADDITIVE_SPLITS)]
+        splits = [Rows(*order.tensor_split([9 * ADDITIVE_ROWS // 10])) for order in orders]
+    return Examples(x, y[:, None]), splits
 
 
 def standardised(values: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -89,7 +128,7 @@ def log_likelihoods(model: nn.Module, problem: Problem, seed: int) -> dict[str, 
         whole = fit()
         half = fit(sl.select.Greedy(SUBNET_SHARE, seed=seed))
         posteriors = {
-            "Calibrated": whole.calibrate(validation.batches()),
+            CALIBRATED: whole.calibrate(validation.batches()),
             "Tuned": whole.tune(validation.batches()),
             "By evidence": whole.tune(),
             "Greedy, tuned": half.tune(validation.batches()),
@@ -114,19 +153,24 @@ def evaluate(name: str, kind: str, options: argparse.Namespace) -> tuple[Scores,
     return scores, errors
 
 
+def gains(scores: Scores, method: str) -> list[float]:
+    """Return the method's gain over the plain network on each split."""
+    return [ours - plain for ours, plain in zip(scores[method], scores[PLAIN], strict=True)]
+
+
 def draw_gains(ax: Axes, scores: Scores) -> None:
     """Draw a bar for each method's mean gain over the plain network."""
     for place, method in enumerate(list(scores)[1:]):
-        gains = [ours - plain for ours, plain in zip(scores[method], scores[PLAIN], strict=True)]
-        ax.bar(place, statistics.fmean(gains), yerr=standard_error(gains), label=method)
+        values = gains(scores, method)
+        ax.bar(place, statistics.fmean(values), yerr=standard_error(values), label=method)
     ax.axhline(0, color="black", linewidth=0.8)
 
 
 def experiment(options: argparse.Namespace) -> tuple[str, Figure]:
     """Make a table and a row of panels for each kind of split."""
-    default_sets = ["yacht"] if options.quick else list(PUBLISHED)
+    default_sets = ["yacht"] if options.quick else SETS
     names = options.sets or default_sets
-    figure, axes = command.panels(2, len(names), (11, 5))
+    figure, axes = command.panels(2, len(names), (12, 5))
     places = iter(axes)
     tables = []
     for kind, published in PUBLISHED_COLUMNS.items():
@@ -134,14 +178,14 @@ def experiment(options: argparse.Namespace) -> tuple[str, Figure]:
         for name in names:
             command.note(f"{name}, {kind}")
             scores, errors = evaluate(name, kind, options)
-            rows.append(
-                [name, *(mean_and_error(values, digits=2) for values in scores.values())]
-                + [f"{statistics.fmean(errors):.3f}", f"{PUBLISHED[name][kind]:.2f}"]
-            )
+            means = [mean_and_error(values, digits=2) for values in scores.values()]
+            worst = f"{min(gains(scores, CALIBRATED)):+.2f}"
+            quoted = f"{PUBLISHED[name][kind]:.2f}" if name in PUBLISHED else ""
+            rows.append([name, *means, worst, f"{statistics.fmean(errors):.3f}", quoted])
             ax = next(places)
             draw_gains(ax, scores)
             ax.set(title=f"{name}, {kind}", xticks=[])
-        header = ["Set", *scores, "RMSE", published]
+        header = ["Set", *scores, "Calibrated less plain, worst split", "RMSE", published]
         tables += [f"Test log-likelihood, {kind} splits", table(header, rows)]
     figure.supylabel("test log-likelihood above the plain network's")
     command.legend_below(figure, columns=4)
@@ -150,7 +194,7 @@ def experiment(options: argparse.Namespace) -> tuple[str, Figure]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = command.parser(__doc__, "holds standard/ and gap/, as DUN's UCI_for_sharing does")
-    parser.add_argument("--sets", nargs="+", choices=list(PUBLISHED))
+    parser.add_argument("--sets", nargs="+", choices=SETS)
     command.run("uci", experiment, parser.parse_args(arguments))
 
 

@@ -20,6 +20,7 @@ from .positions import Observations, Positions, for_search
 _REACH = 1.7  # of the scale's logarithm, around the best one for no variance
 _HIGHEST_ONSET = 8.0
 _SAME_NLL = 1e-3
+_FAR_NARROWER = 10  # than the evidence's prior, so that too little variance is left to go by
 _STRIDE = 4  # between the ridges that are tried first
 # The precision of a scale's logarithm: to compare ridges, whose NLL is flat there, and to keep it.
 _ROUGH = 2e-2
@@ -29,6 +30,14 @@ _HOPELESS = 0.2  # nats past the tolerance, from where no wider prior is tried
 # a wider predictive costs is a small difference, which a few hundred labels alone measure poorly.
 _SMOOTHING = 0.7
 _PSEUDO_EXAMPLES = 2  # labelled by the network itself, so that flawless data gives a finite scale
+
+
+class Guidance(NamedTuple):
+    """What the fit says of the prior and the widening, which clean data alone leaves open."""
+
+    # From a ridge's place and a noise factor, to that prior's precision over the evidence's.
+    narrowness: Callable[[int, float], float]
+    widening: Adjustment  # whose scale is to be searched, and whose onset may be raised
 
 
 class TunedLink(NamedTuple):
@@ -47,16 +56,19 @@ def tune_link(
     tolerance: float | None,
     *,
     unspent: float | None = None,
+    guidance: Guidance | None = None,
 ) -> TunedLink:
     """Learn novelty from the clean data, and then search the ridge and the link.
 
     `tolerance` is the most of the clean data's NLL that may be spent on caution, or on the shifted
     data's NLL. If finding the prior has used some of it, only the `unspent` rest is for caution.
+    Any `guidance` is followed, unless the data speaks against it.
     """
     novelty, held_out = Novelty.fit(clean.features, clean.examples, predictor.state)
     quadrature = Quadrature(predictor.session.dtype)
     search = Search(predictor.state, quadrature, clean.with_novelty(held_out))
-    choice = search.widest(tolerance if unspent is None else unspent)
+    guided = None if guidance is None else search.guided(guidance)
+    choice = guided or search.widest(tolerance if unspent is None else unspent)
     if shifted is not None:
         positions = shifted.with_novelty(novelty(shifted.features))
         choice = search.for_shift(choice, positions, tolerance)
@@ -104,7 +116,31 @@ class Search:
             allowed = min(allowed, self._allowance.most_share * self._best_nll)
         most = self._best_nll + self._allowance.prior_share * allowed + 1e-9
         widest = self._best_scale(self._widest_ridge(best, most), self._clean_nll, _FINE)
-        return self._earliest_onset(widest, self._best_nll + allowed)
+        if self._allowance.lowest_onset is None:
+            return widest
+        boldest = replace(widest.adjustment, onset=self._allowance.lowest_onset, strength=1.0)
+        return self._earliest_onset(Choice(widest.ridge, boldest), self._best_nll + allowed)
+
+    def guided(self, guidance: Guidance) -> Choice | None:
+        """Choose the prior nearest to the evidence's, then the earliest onset.
+
+        Each may cost the default tolerance. None if no prior within that is near the evidence's.
+        """
+        allowed = self._allowance.tolerance
+        best = self._best_ridge(allowed + _HOPELESS)
+        most = self._nll_at(best) + allowed
+        if not math.isfinite(most):
+            return None
+        for ridge in range(self._widest_ridge(best, most), -1, -1):
+            choice = self._best_scale(ridge, self._clean_nll, _ROUGH)
+            narrowness = guidance.narrowness(ridge, self.noise(choice))
+            if narrowness >= 1 or (0 < ridge <= best and self._nll_at(ridge - 1) > most):
+                break
+        if narrowness > _FAR_NARROWER:
+            return None
+        choice = self._best_scale(ridge, self._clean_nll, _FINE)
+        boldest = replace(guidance.widening, scale=choice.adjustment.scale)
+        return self._earliest_onset(Choice(ridge, boldest), self._clean_nll(choice) + allowed)
 
     def for_shift(
         self, start: Choice, shifted: Sequence[Positions], tolerance: float | None
@@ -224,13 +260,12 @@ class Search:
         return at(result.x)
 
     def _earliest_onset(self, start: Choice, most_nll: float) -> Choice:
-        if self._allowance.lowest_onset is None:
-            return start
+        """Raise the onset of `start` no further than brings the NLL down to `most_nll`."""
 
         def at(onset: float) -> Choice:
-            return Choice(start.ridge, replace(start.adjustment, onset=onset, strength=1.0))
+            return Choice(start.ridge, replace(start.adjustment, onset=onset))
 
-        low = self._allowance.lowest_onset
+        low = start.adjustment.onset
         high = _HIGHEST_ONSET
         for _ in range(16):
             middle = (low + high) / 2

@@ -14,76 +14,25 @@ from torch import Tensor
 from ..data.batches import Batch
 from ..decisions.held_back import HeldBackScores
 from ..evaluation.scorers import row_sample, scorer_for
-from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.classes import ClassLink
-from ..model.layout import TOGETHER, OutputLayout
-from ..novelty.features import NoveltyFeatures, is_flat
+from ..likelihoods.links.real import RealLink
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
-from ..prediction.drawn.examples import NOTE, Examples, notes_on
+from ..prediction.drawn.examples import Examples, notes_on
 from ..prediction.predictor import Measurement
 from ..structures.last_layer.kron import layers_with_inputs
 from ..support import budget
-from ..support.devices import CPU, send, to_float64
-from ..support.reservoir import BoundedSample, Sizing, Table
-from .search import Observations, Positions, TunedLink, tune_link
+from ..support.devices import CPU, send
+from ..support.reservoir import BoundedSample, Sizing
+from .measured import Measured, joined, observe
+from .real_targets import tune_real_link
+from .search import TunedLink, tune_link
 from .stand_in import StandIn, find_stand_in
 from .strategy import REFERENCE, WEAK, Strategy, candidate_ridges, evidence_terms
 
 _MOST_EXAMPLES = 30_000
-# The search takes at most this many positions, and fewer of many classes, to bound its time.
-_MOST_POSITIONS = 20_000
-_FEWEST_POSITIONS = 500
-_MOST_OUTPUTS = 2**21
-
-
-@dataclass(frozen=True, eq=False)
-class Measured(Table):
-    """What was measured of examples with outputs of one shape.
-
-    The `columns` are the folded targets "y", and a `Measurement`'s "outputs", "spreads", "layers"
-    and "distances". The last two are empty where it has none.
-    """
-
-    likelihood: FoldedLikelihood
-    layout: OutputLayout
-    notes: np.ndarray
-    has_variances: bool = True
-    has_distances: bool = False  # from the training data, or from a stand-in that is in use
-
-    def __getitem__(self, rows: list[int]) -> "Measured":
-        return replace(self, notes=self.notes[rows], columns=super().__getitem__(rows).columns)
-
-    @property
-    def example_bytes(self) -> int:
-        """What one example takes of the sample's memory."""
-        return NOTE.itemsize + self.row_bytes
-
-    @property
-    def f(self) -> Tensor:
-        """The folded outputs in float64."""
-        return to_float64(self.columns["outputs"])
-
-    @property
-    def y(self) -> Tensor:
-        """The folded targets."""
-        return self.columns["y"]
-
-    def features(self) -> NoveltyFeatures:
-        """Gather what novelty reads of the examples."""
-        priors = [WEAK, REFERENCE] if self.has_variances else []
-        spreads = self.columns["spreads"][:, :, priors].movedim(2, 0)
-        layers = self.columns["layers"].flatten(0, -3)
-        distances = self.columns["distances"] if self.has_distances else None
-        return NoveltyFeatures.of(self.likelihood, self.layout, self.f, spreads, layers, distances)
-
-    def without_variance(self) -> "Measured":
-        """What a forward pass alone shows: the distances, and spreads of zero under one prior."""
-        spreads = torch.zeros_like(self.columns["spreads"][:, :, :1])
-        columns = {**self.columns, "spreads": spreads}
-        return replace(self, columns=columns, has_variances=False, has_distances=True)
 
 
 _Sample = Examples[Measured]
@@ -183,9 +132,9 @@ class Sweep(Strategy[Measured]):
         if scorer is None:
             return 1.0
         sample = row_sample(budget.RIVAL_SAMPLE.of(self.predictor.session.memory_limit))
-        for part in [*_joined(tuning.parts), *held_back.parts]:
+        for part in [*joined(tuning.parts), *held_back.parts]:
             rows = scorer.rows(likelihood.link, part.f, part.layout)
-            targets, counted = scorer.targets(likelihood.labels.observed(part.y), rows)
+            targets, counted = scorer.targets(part.observed, rows)
             sample.add({"rows": rows[counted], "targets": targets[counted]})
         return scorer.best_scale(**sample.sample())
 
@@ -202,8 +151,11 @@ class Sweep(Strategy[Measured]):
     def _tune_link(
         self, tuning: list[Measured], shifted: list[Measured], searched: slice
     ) -> TunedLink:
-        observed_shift = _observe(shifted, searched) if shifted else None
-        return tune_link(self.predictor, _observe(tuning, searched), observed_shift, self.tolerance)
+        if isinstance(self.predictor.state.likelihood.link, RealLink):
+            ridges = self._ridges[searched]
+            return tune_real_link(self.predictor, tuning, shifted, self.tolerance, ridges, searched)
+        observed_shift = observe(shifted, searched) if shifted else None
+        return tune_link(self.predictor, observe(tuning, searched), observed_shift, self.tolerance)
 
     def _tune_one_pass(self, tuning: list[Measured], shifted: list[Measured]) -> ForwardOnly | None:
         """A link that reads no variance, if that took backward passes and distances can do."""
@@ -237,39 +189,11 @@ class Sweep(Strategy[Measured]):
         }
         notes = notes_on(group, first_number)
         has_distances = self.predictor.state.activations is not None
-        return Measured(columns, group.likelihood, group.layout, notes, has_distances=has_distances)
-
-
-def _observe(parts: list[Measured], searched: slice) -> Observations:
-    """The features of all the examples, and some of their positions under the `searched` ridges."""
-    most = min(_MOST_POSITIONS, max(_FEWEST_POSITIONS, _MOST_OUTPUTS // parts[0].layout.width))
-    share = most / sum(int(part.notes["targets"].sum()) for part in parts)
-    features = []
-    numbers: list[Tensor] = []
-    alike: dict[object, list[Positions]] = {}
-    for part in _joined(parts):
-        counted = part.likelihood.labels.counted(part.y, part.layout)
-        has_novelty = counted.any(dim=1, keepdim=True) if is_flat(part.layout) else counted
-        feature_rows = has_novelty.flatten().cumsum(dim=0) - 1 + sum(map(len, numbers))
-        features.append(part.features().rows(has_novelty.flatten()))
-        part_numbers = send(torch.from_numpy(part.notes["number"].astype(int)), counted.device)
-        numbers.append(part_numbers[has_novelty.nonzero()[:, 0]])
-
-        chosen = counted & send(_lottery(part) < share, counted.device)
-        is_whole = part.layout.axis == TOGETHER  # targets of any form, one for each example
-        positions = Positions(
-            part.likelihood,
-            f=to_float64(part.columns["outputs"][chosen].unsqueeze(1)),
-            y=part.y[chosen[:, 0]] if is_whole else part.y[chosen].unsqueeze(1),
-            spreads=part.columns["spreads"][:, :, searched][chosen].unsqueeze(1),
-            feature_rows=feature_rows.view_as(has_novelty).expand_as(chosen)[chosen],
+        real = group.batch.real
+        tokens = None if real is None else real.shape[1]
+        return Measured(
+            columns, group.likelihood, group.layout, notes, tokens, has_distances=has_distances
         )
-        if len(positions.y):
-            form = is_whole and part.layout, part.layout.width, positions.y.shape[1:]
-            alike.setdefault((form, part.y.dtype), []).append(positions)
-    joined_features = NoveltyFeatures.joined(features)
-    joined_positions = [Positions.joined(pieces) for pieces in alike.values()]
-    return Observations(joined_positions, joined_features, torch.cat(numbers))
 
 
 def _is_default_classifier(state: FitState) -> bool:
@@ -286,19 +210,3 @@ def _others(parts: list[Measured], numbers: np.ndarray) -> list[Measured]:
 def _evidence_terms(parts: list[Measured]) -> Tensor:
     none = torch.zeros(2, dtype=torch.float64, device=CPU)
     return sum((evidence_terms(part.likelihood, part.f, part.y) for part in parts), none)
-
-
-def _joined(parts: list[Measured]) -> Iterator[Measured]:
-    """As few parts as the shapes allow."""
-    alike: dict[object, list[Measured]] = {}
-    for part in parts:
-        alike.setdefault((part.layout, part.y.shape[1:], part.y.dtype), []).append(part)
-    for pieces in alike.values():
-        notes = np.concatenate([piece.notes for piece in pieces])
-        yield replace(pieces[0], notes=notes, columns=Table.joined(pieces, fills={}).columns)
-
-
-def _lottery(part: Measured) -> Tensor:
-    """(examples, positions) in [0, 1) on the CPU, spread evenly, and the same in any batches."""
-    steps = np.arange(part.layout.positions) * (math.sqrt(5) - 1) / 2
-    return torch.from_numpy(1e6 * part.notes["key"][:, None] + steps).frac()

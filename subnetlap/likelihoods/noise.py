@@ -98,7 +98,7 @@ class Noise:
         terms = torch.stack([self.squares(f, y), self.counts(y)], dim=2)
         return terms.reshape(len(f), *layout.shape, 2).sum_to_size(*shape, 2)
 
-    def by_group(self, sums: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+    def by_group(self, sums: Tensor) -> tuple[Tensor, Tensor]:
         """Read `residual_sums` as each group's squares, and their number."""
         return sums[..., 0].flatten(), sums[..., 1].flatten()
 

@@ -130,7 +130,7 @@ class FitState:
         totals = self.totals
         if not by_noise_group or self.residual_squares is None:
             return np.array([totals.squares / self.noise**2]), np.array([totals.outputs])
-        squares, counts = self.likelihood.noise.by_group(self.residual_squares, totals.outputs)
+        squares, counts = self.likelihood.noise.by_group(self.residual_squares)
         return squares.numpy() / self.noise**2, counts.numpy()
 
     def evidence(
@@ -180,7 +180,7 @@ class FitState:
         new_noise = noise.times(factors, self.residual_squares.shape)
         # The sums are taken at a common factor of 1, so only the rest of the change enters them.
         gains = (factors * (noise.factor / new_noise.factor)) ** -2
-        squares, counts = noise.by_group(self.residual_squares, self.totals.outputs)
+        squares, counts = noise.by_group(self.residual_squares)
         totals = self.totals + Totals(log_likelihood=float(counts @ gains.log()) / 2)
         if noise.is_free:
             directions = float(counts @ (new_noise.std.flatten() / new_noise.factor) ** -2)

@@ -1,6 +1,6 @@
 """What `Laplace.calibrate` found, and the predictions that follow from it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -16,6 +16,8 @@ from ..novelty.features import NoveltyFeatures, as_field
 from ..posterior.state import FitState
 from ..support.saved import Saved
 from .closed_form.calibration import ForwardOnly
+
+_LINK = "link."  # before the names of the adjustment's tensors in a file
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,15 +70,19 @@ class Calibration:
         link = self.adjustment
         if not link.strength:
             return "calibrated"
-        return f"calibrated: scale {link.scale:.3g}, wider from a novelty of {link.onset:.2f}"
+        line = f"calibrated: scale {link.scale:.3g}, wider from a novelty of {link.onset:.2f}"
+        if link.full_share:
+            line += " where the variance agrees"
+        return line if link.by_output is None else f"{line}, with a width for each output"
 
     def saved(self) -> Saved:
         """Give what a file keeps of a calibration that has its guarantees."""
         assert self.guarantees is not None
         numbers = {"ridges": self.ridges, "rival_scale": self.rival_scale}
         numbers["reads_variance"] = self.reads_variance
-        header = {"calibration": asdict(self.adjustment) | numbers}
-        tensors: dict[str, Tensor] = {}
+        link = self.adjustment.saved()
+        header = {"calibration": {**link.header, **numbers}}
+        tensors = {_LINK + name: tensor for name, tensor in link.tensors.items()}
         for part in self.novelty, self.guarantees, self.forward_only:
             if part is not None:
                 saved = part.saved()
@@ -88,7 +94,7 @@ class Calibration:
     def restore(cls, saved: Saved, state: FitState) -> Self:
         """Read what `saved` gave, for the fit `state`. Loading has checked the header's values."""
         header = saved.header["calibration"]
-        link = Adjustment(header["scale"], header["onset"], header["strength"])
+        link = Adjustment.restore(Saved(header, saved.under(_LINK).tensors), state.curvature.device)
         weak, reference = header["ridges"]
         novelty = Novelty.restore(saved, state.curvature.device)
         reads_variance = header.get("reads_variance", True)

@@ -1,7 +1,6 @@
 """The module that is plain tensor code: one forward pass, and formulas on what that shows."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +29,7 @@ from ..prediction.closed_form.tail import LastLayerPass, NotLastLayer
 from ..support.buffers import Constants, Settings
 from ..support.devices import at_least_float32, convert
 from ..support.lock import locked
+from ..support.saved import Saved
 from ..support.torch_internals import own_children, own_parameters
 from .base import READ_FIELDS, ServedModule
 from .factor_scores import FactorReading, LayerScorer, guess_real, ignored_masks
@@ -56,7 +56,11 @@ class SummaryTensors(Constants):
         self.novelty = None
         if calibrated is not None:  # a copy, which `load_state_dict` may write to
             self.novelty = Novelty.restore(calibrated.novelty.saved(), device)
-        self.adjustment = Settings(astuple(calibrated.adjustment) if calibrated else ())
+        by = calibrated.adjustment.saved() if calibrated else Saved({}, {})
+        self.adjustment = Settings(list(by.header.values()))
+        self.adjustment.keep(**{name: tensor.to(device) for name, tensor in by.tensors.items()})
+        self.number_names = list(by.header)
+        self.tensor_names = list(by.tensors)
         tensors = {name: tensor.to(device) for name, tensor in likelihood.link.tensors().items()}
         self.link_names = list(tensors)
         self.keep(points=points, **tensors)
@@ -68,7 +72,9 @@ class SummaryTensors(Constants):
         if self.novelty is None:
             plain = Quadrature(torch.float64, may_wait=False, kept_points=self.points)
             return Summary(self.likelihood, link, plain, None, self.reader)
-        adjustment = Adjustment(*self.adjustment.numbers)
+        values = dict(zip(self.number_names, self.adjustment.numbers, strict=True))
+        learnt = {name: getattr(self.adjustment, name) for name in self.tensor_names}
+        adjustment = Adjustment(**{**values, **learnt})
         return Summary(
             self.likelihood, link, adjustment, self.novelty, self.reader, self.reads_variance
         )

@@ -80,7 +80,12 @@ def _by_name(rule: Rule) -> Rule:
 
 
 _ONE_OUTPUT: dict[str, Rule] = {"key": _key, "function": str, "digest": str}
-_ADJUSTMENT: dict[str, Rule] = {"scale": _positive, "onset": _number, "strength": _not_negative}
+_ADJUSTMENT: dict[str, Rule] = {
+    "scale": _positive,
+    "onset": _number,
+    "strength": _not_negative,
+    "full_share": _not_negative,
+}
 _WEIGHTS = _or_null([_not_negative])
 _LIKELIHOOD: dict[str, Rule] = {
     "name": _one_of(LIKELIHOODS, "custom"),

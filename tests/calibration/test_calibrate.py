@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch.nn import functional as F
 
 import subnetlap as sl
@@ -94,7 +95,7 @@ def test_the_link_is_the_documented_formula(classes, tmp_path):
 def test_regression_keeps_the_posterior_of_its_prior_and_noise(curvature, tmp_path):
     problem = Problem("regression", width=2)
     fitted = problem.fit("full", 300, curvature=curvature, temperature=2.0, noise_std=[1.0, 1.1])
-    laplace = fitted.calibrate([problem.draw(600)])
+    laplace = fitted.calibrate([problem.draw(600)], tolerance=0.05)
     assert laplace.noise_std == pytest.approx([NOISE, NOISE], rel=0.15)
     same = fitted.replace(prior_precision=laplace.prior_precision, noise_std=laplace.noise_std)
     x = torch.cat([problem.inputs(5), problem.inputs(5, off_plane=1.0)])
@@ -103,7 +104,9 @@ def test_regression_keeps_the_posterior_of_its_prior_and_noise(curvature, tmp_pa
     factor = 1 + (prediction.novelty - onset).relu().unsqueeze(1)
     assert factor.min() == 1 < 2 < factor.max()
     assert torch.allclose(prediction.variance, plain.variance)
-    assert torch.allclose(prediction.total_variance, plain.total_variance * factor.square())
+    epistemic, noise = load_file(tmp_path / "file")["link.by_output"]
+    total = epistemic * plain.variance + noise * plain.noise_variance
+    assert torch.allclose(prediction.total_variance, total * factor.square())
 
 
 @pytest.mark.parametrize("kind", ["classification", "regression"])

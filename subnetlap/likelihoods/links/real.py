@@ -1,6 +1,7 @@
 """The links of the likelihoods whose targets are real numbers with Gaussian noise."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -25,37 +26,74 @@ class Normal(NamedTuple):
     epistemic_variance: Tensor
     noise_variance: Tensor
 
+    @property
+    def total_variance(self) -> Tensor:
+        """That of the target."""
+        return self.epistemic_variance + self.noise_variance
+
+    @property
+    def share(self) -> Tensor:
+        """The epistemic variance over the noise's."""
+        return self.epistemic_variance / self.noise_variance
+
+    def by_output(self, factors: Tensor | None, layout: OutputLayout) -> "Normal":
+        """With each output's two variances times its `Adjustment.by_output`."""
+        if factors is None:
+            return self
+        epistemic, noise = folded_factors(factors, self.mean, layout).unbind()
+        return Normal(self.mean, epistemic * self.epistemic_variance, noise * self.noise_variance)
+
     def widened(self, novelty: Tensor, by: Adjustment) -> "Normal":
         """With the epistemic variance that calibration gives inputs of this novelty."""
-        total = self.epistemic_variance + self.noise_variance
-        variance = self.epistemic_variance + (by.widening(novelty).square() - 1) * total
-        return Normal(self.mean, variance, self.noise_variance)
+        excess = (by.widening(novelty, self.share).square() - 1) * self.total_variance
+        return Normal(self.mean, self.epistemic_variance + excess, self.noise_variance)
 
     def log_prob(self, values: Tensor) -> Tensor:
         """The log-density of `values`, summed within each example. A missing one adds nothing."""
-        variance = self.epistemic_variance + self.noise_variance
+        variance = self.total_variance
         terms = residuals(values, self.mean).square() / variance + variance.log() + LOG_TWO_PI
         return -terms.masked_fill(values.isnan(), 0).sum(dim=(-2, -1)) / 2
 
     def fields(self, layout: OutputLayout) -> Fields:
         """The tensors that a `Prediction` has of real targets."""
-        total = self.epistemic_variance + self.noise_variance
+        total = self.total_variance
         folded = {
             "target_mean": self.mean,
             "epistemic_variance": self.epistemic_variance,
             "noise_variance": self.noise_variance,
             "total_variance": total,
             "entropy": (2 * math.pi * math.e * total).log() / 2,
-            "mutual_information": (self.epistemic_variance / self.noise_variance).log1p() / 2,
+            "mutual_information": self.share.log1p() / 2,
         }
         return {name: layout.unfold(values) for name, values in folded.items()}
 
 
-@dataclass(frozen=True, eq=False)
-class GaussianLink(Link):
-    """For outputs that are the targets' means. Targets y hold a value, and then its noise."""
+class RealLink(Link, ABC):
+    """What the links of real targets share. The first entries of a target y are its values."""
 
     allowance = FOR_REAL_TARGETS
+
+    @abstractmethod
+    def for_targets(self, f: Tensor, spread: Tensor, scale: float, y: Tensor) -> Normal:
+        """The prediction of y at an adjustment's `scale`, before any widening."""
+
+    def calibrated_log_prob(
+        self,
+        f: Tensor,
+        spread: Tensor,
+        novelty: Tensor,
+        by: Adjustment,
+        y: Tensor,
+        quadrature: Quadrature,
+    ) -> Tensor:
+        # Positions are scored on their own, so any factors `by_output` must be in y already.
+        normal = self.for_targets(f, spread, by.scale, y).widened(novelty, by)
+        return normal.log_prob(y[..., : normal.mean.shape[2]]).sum()
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianLink(RealLink):
+    """For outputs that are the targets' means. Targets y hold a value, and then its noise."""
 
     noise: GaussianNoise
     noise_std: Tensor | None = None  # a module's copy of `noise.std`
@@ -80,19 +118,11 @@ class GaussianLink(Link):
     def calibrated(
         self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, layout: OutputLayout
     ) -> Fields:
-        return self._calibrated(f, spread, novelty, by, self._deviations(f, layout)).fields(layout)
+        normal = self._scaled(f, spread, by.scale, self._deviations(f, layout))
+        return normal.by_output(by.by_output, layout).widened(novelty, by).fields(layout)
 
-    def calibrated_log_prob(
-        self,
-        f: Tensor,
-        spread: Tensor,
-        novelty: Tensor,
-        by: Adjustment,
-        y: Tensor,
-        quadrature: Quadrature,
-    ) -> Tensor:
-        deviations = self.noise.factor * y[..., 1:]
-        return self._calibrated(f, spread, novelty, by, deviations).log_prob(y[..., :1]).sum()
+    def for_targets(self, f: Tensor, spread: Tensor, scale: float, y: Tensor) -> Normal:
+        return self._scaled(f, spread, scale, self.noise.factor * y[..., 1:])
 
     def _deviations(self, f: Tensor, layout: OutputLayout) -> Tensor:
         """Those of the noise, shaped like f."""
@@ -100,20 +130,17 @@ class GaussianLink(Link):
             return layout.fold(self.noise_std.expand(f.shape[0], *layout.shape))
         return (self.noise.factor * self.noise.folded_pattern(layout, f.device)).expand_as(f)
 
-    def _calibrated(
-        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, deviations: Tensor
-    ) -> Normal:
+    def _scaled(self, f: Tensor, spread: Tensor, scale: float, deviations: Tensor) -> Normal:
         # Calibration sets a free noise itself, and scales a head's in the predictions alone.
         if not self.noise.is_free:
-            deviations = by.scale * deviations
-        return Normal(f, spread[..., 0], deviations.square()).widened(novelty, by)
+            deviations = scale * deviations
+        return Normal(f, spread[..., 0], deviations.square())
 
 
-class HeteroscedasticLink(Link):
+class HeteroscedasticLink(RealLink):
     """For outputs that hold D means and then D log-variances."""
 
     ignores_correlations = True
-    allowance = FOR_REAL_TARGETS
 
     def from_moments(
         self, f: Tensor, variances: Tensor, statistics: Fields, layout: OutputLayout
@@ -128,24 +155,36 @@ class HeteroscedasticLink(Link):
     def calibrated(
         self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, layout: OutputLayout
     ) -> Fields:
-        return self._calibrated(f, spread, novelty, by).fields(layout)
+        normal = self._scaled(f, spread, by.scale)
+        return normal.by_output(by.by_output, layout).widened(novelty, by).fields(layout)
 
-    def calibrated_log_prob(
-        self,
-        f: Tensor,
-        spread: Tensor,
-        novelty: Tensor,
-        by: Adjustment,
-        y: Tensor,
-        quadrature: Quadrature,
-    ) -> Tensor:
-        return self._calibrated(f, spread, novelty, by).log_prob(y).sum()
+    def for_targets(self, f: Tensor, spread: Tensor, scale: float, y: Tensor) -> Normal:
+        return self._scaled(f, spread, scale)
 
-    def _calibrated(self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment) -> Normal:
+    def _scaled(self, f: Tensor, spread: Tensor, scale: float) -> Normal:
         of_mean, of_log_noise = spread.diagonal(dim1=2, dim2=3).chunk(2, dim=2)
         bounded = torch.cat([of_mean, of_log_noise.clamp(max=_MOST_LOG_NOISE_VARIANCE)], dim=2)
         mean, variance, noise = _with_log_normal_noise(f, bounded)
-        return Normal(mean, variance, by.scale**2 * noise).widened(novelty, by)
+        return Normal(mean, variance, scale**2 * noise)
+
+
+def folded_factors(factors: Tensor, mean: Tensor, layout: OutputLayout) -> Tensor:
+    """Line up factors (k, *shape) with folded means: (k, positions, D).
+
+    Along an axis of another length than they were found for, they are averaged. An exported length
+    may be any, so that choice is made by an index.
+    """
+    lengths = layout.unfold(mean[:1]).shape[1:]
+    factors = factors.to(mean.device)
+    if len(lengths) != factors.ndim - 1:
+        factors = factors.flatten(1).mean(dim=1).view(-1, *[1] * len(lengths))
+    for axis, length in enumerate(lengths, start=1):
+        known = factors.shape[axis]
+        places = torch.arange(length, device=mean.device)
+        places = torch.where(places[-1:] == known - 1, places, known)
+        average = factors.sum(dim=axis, keepdim=True) / known
+        factors = torch.cat([factors, average], dim=axis).index_select(axis, places)
+    return layout.fold(factors)
 
 
 def _with_log_normal_noise(f: Tensor, variances: Tensor) -> Normal:

@@ -1,6 +1,6 @@
 """What `Laplace.calibrate` found for predictions with no backward pass."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ...activations.statistics import ActivationStatistics
@@ -12,6 +12,7 @@ from ...subnet import parts_of, tensor_count
 from ...support.saved import Saved
 
 _KEY = "forward_only"
+_LINK = f"{_KEY}.link."
 _NOVELTY = f"novelty.{_KEY}."
 
 
@@ -37,8 +38,10 @@ class ForwardOnly:
     def saved(self) -> Saved:
         """Its part of a file."""
         novelty = self.novelty.saved()
-        header = {"noise": self.noise, **asdict(self.adjustment), **novelty.header}
+        link = self.adjustment.saved()
+        header = {"noise": self.noise, **link.header, **novelty.header}
         tensors = {_NOVELTY + name: tensor for name, tensor in novelty.tensors.items()}
+        tensors |= {_LINK + name: tensor for name, tensor in link.tensors.items()}
         if self.factors is not None:
             header |= self.factors._asdict()
         for part in self.stand_in, self.guarantees:
@@ -54,8 +57,8 @@ class ForwardOnly:
         header = saved.header.get(_KEY)
         if header is None:
             return None
-        by = Adjustment(float(header["scale"]), float(header["onset"]), float(header["strength"]))
         device = state.curvature.device
+        by = Adjustment.restore(Saved(header, saved.under(_LINK).tensors), device)
         novelty = Novelty.restore(Saved(header, saved.under(_NOVELTY).tensors), device)
         if "layers" in header:
             factors = ScoredFactors(tuple(header["layers"]), header["last"], header["ridge"])
