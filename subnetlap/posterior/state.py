@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ..activations.statistics import ActivationStatistics
+from ..data.seen import SeenExamples
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Differentiator
 from ..jacobians.planning.plan import check_engine
@@ -71,6 +72,7 @@ class FitState:
     # still linearised at `theta`, so its outputs are f + J · shift.
     shift: Tensor | None = None
     no_evidence: str = ""  # why `totals` no longer give the evidence
+    seen: SeenExamples = SeenExamples()  # hashes of some of the examples; none with `clip`
     activations: ActivationStatistics | None = None  # of the data, for novelty
     is_default: bool = False  # whether the user chose neither the subnet nor the structure
 
