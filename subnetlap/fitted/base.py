@@ -1,7 +1,7 @@
 """What every fitted posterior can do, whatever its outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,7 +18,7 @@ from ..data.streams import Stream
 from ..errors import CheckpointError, SubnetlapError, warn
 from ..fitting.updating import update
 from ..jacobians.differentiator import Differentiator, Session
-from ..likelihoods.registry import name_of
+from ..likelihoods.saved import given_on_loading
 from ..model.adapters import warn_of_other_adapters
 from ..model.changes import changes_unread, require_unchanged
 from ..model.columns import Orders
@@ -173,16 +173,16 @@ class Fitted(ABC):
         """
         model = self.differentiator.model
         with locked():
-            names = tuple(name for name, _ in model.named_parameters())
-            if names not in self._by_names:
+            layout = tuple((name, weight.shape) for name, weight in model.named_parameters())
+            if layout not in self._by_layout:
                 with suppress(CheckpointError), torch.inference_mode(False):
                     is_same = architecture_of_model(model) == self.state.fingerprint.architecture
-                    self._by_names[names] = None if is_same else self._renumbered()
-        return self._by_names.get(names) or self
+                    self._by_layout[layout] = None if is_same else self._renumbered()
+        return self._by_layout.get(layout) or self
 
     @cached_property
-    def _by_names(self) -> dict[tuple[str, ...], Self | None]:
-        """By the names of the model's parameters: this posterior renumbered, or None for itself."""
+    def _by_layout(self) -> dict[Hashable, Self | None]:
+        """By the parameters' names and shapes: this posterior renumbered, or None for itself."""
         return {}
 
     def _renumbered(self) -> Self:
@@ -190,7 +190,7 @@ class Fitted(ABC):
         state = self.state
         old = self.differentiator
         contents = checkpoint.to_bytes(state, self.calibration)
-        likelihood = None if name_of(state.likelihood) else state.likelihood
+        likelihood = given_on_loading(state.likelihood)
         state, calibration = checkpoint.from_bytes(contents, old.model, likelihood, state.output)
         call = replace(old.call, roles=InputRoles(state.inputs))
         differentiator = state.differentiator(call, old.findings.engine, old.memory_limit)

@@ -10,6 +10,7 @@ from ..data.streams import Stream, empty_data_error
 from ..errors import SubnetlapError, warn
 from ..jacobians.differentiator import Differentiator, Session
 from ..likelihoods.labels import targets_of
+from ..model.changes import IdleTensors, changes_unread
 from ..model.output_probe import OutputProbe
 from ..posterior.curvature import CurvatureSpec
 from ..posterior.linearisation import Linearisation, linearise
@@ -61,7 +62,7 @@ def add_data(
             'fit with curvature="ggn" or "mc".'
         )
     require_same_posterior(old, ranks)
-    sums, output_probe = ranks.together(lambda: _read(old, differentiator, data, ranks.rank))
+    sums, output_probe, idle = ranks.together(lambda: _read(old, differentiator, data, ranks.rank))
     merge_sums(sums, ranks)
     if sums.totals.examples == old.totals.examples:
         raise empty_data_error()
@@ -75,6 +76,7 @@ def add_data(
         arity=sums.arity,
         residual_squares=sums.residual_squares,
         output_probe=output_probe,
+        fingerprint=old.fingerprint.with_idle(frozenset.intersection(*ranks.gather(idle))),
         activations=sums.watch.merged(ranks),
     )
     _check_curvature(new, is_first=not old.totals.examples)
@@ -83,17 +85,28 @@ def add_data(
 
 def _read(
     state: FitState, differentiator: Differentiator, data: TrainingData, rank: int
-) -> tuple[Accumulator, OutputProbe | None]:
-    """Pass over this rank's data. A first fit makes the output probe, and an update checks it."""
+) -> tuple[Accumulator, OutputProbe | None, frozenset[str]]:
+    """Pass over this rank's data. Returns its sums, the output probe, and the idle tensors.
+
+    A first fit makes the probe, and an update checks it.
+    """
     sums = Accumulator(state, rank)
-    with differentiator.open(shift=state.shift) as session:
-        if state.output_probe is not None:
-            state.output_probe.check(session.sandbox)
+    is_first = not state.totals.examples
+    fingerprint = state.fingerprint
+    probe = state.output_probe
+    with (
+        differentiator.open(shift=state.shift) as session,
+        changes_unread(fingerprint, session.sandbox),
+    ):
+        candidates = fingerprint.tensors if is_first else fingerprint.idle
+        idle = IdleTensors(session.sandbox, candidates, [part.position for part in session.parts])
+        if probe is not None:
+            probe.check(session.sandbox)
         sums.read(session, data.read(session, state.spec), data.stream.expected_examples() or 0)
-        if state.totals.examples or sums.sketch is None:
-            return sums, state.output_probe
-        rounding = max(profile.rounding for profile in differentiator.findings.profiles.values())
-        return sums, OutputProbe.of(session.sandbox, sums.sketch, rounding)
+        if is_first and sums.sketch is not None:
+            rounding = max(each.rounding for each in differentiator.findings.profiles.values())
+            probe = OutputProbe.of(session.sandbox, sums.sketch, rounding)
+    return sums, probe, idle.found()
 
 
 def _with_placeholders(batch: Batch, group: Linearisation) -> Batch:

@@ -43,6 +43,7 @@ def run_fit(arguments: FitArguments, ranks: Ranks) -> tuple[FitState, Differenti
     state.inputs.is_open = False
     if arguments.selector is not None or not state.curvature.describe():  # or printing it tells
         differentiator.warn_of_unused_tensors(ranks.gather(differentiator.findings.reached))
+    differentiator.warn_of_detached_weights()
     return state, differentiator
 
 

@@ -1,6 +1,7 @@
 """A likelihood in a file's header, and back."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..errors import CheckpointError
@@ -42,6 +43,16 @@ def restore(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> FoldedL
             f"The posterior's likelihood is {saved['name']!r}, as {as_public}; pass no other."
         )
     return likelihood
+
+
+def given_on_loading(likelihood: FoldedLikelihood) -> FoldedLikelihood:
+    """What to give `restore` for any posterior that was made alike, whatever its noise.
+
+    That is the user's own code, and a bare likelihood of the same kind for the rest.
+    """
+    if isinstance(likelihood, HeadsLikelihood):
+        return replace(likelihood, heads=tuple(map(given_on_loading, likelihood.heads)))
+    return likelihood if name_of(likelihood) is None else type(likelihood)()
 
 
 def _heads(saved: Mapping[str, Any], given: FoldedLikelihood | None) -> HeadsLikelihood:

@@ -33,17 +33,19 @@ def require_unchanged(
 ) -> None:
     """Refuse a live model that has really changed. If nothing has, one fast hash tells."""
     digest = quick_digest(inventory)
-    if any(match[:2] == (id(call.model), digest) for match in fitted.matched):
-        return
+    for match in fitted.matched:
+        # Setting an attribute may bring an unread tensor into use, as when adapters are switched.
+        is_still_unread = not match.unread or match.attributes == inventory.snapshot.signature
+        if match.model == id(call.model) and match.digest == digest and is_still_unread:
+            return
     now = Fingerprint.of(call.model)
-    # Other parameters move the subnet's positions, which `storage.renumbering` must follow first.
-    changed = fitted.changed_in(now)
-    if fitted.architecture == now.architecture:
-        changed = real_change(fitted, now, call, probe)
+    changed = real_change(fitted, now, call, probe)
+    if fitted.architecture != now.architecture:  # the subnet's positions have not followed that
+        changed = changed or fitted.changed_in(now)
     if changed:
         raise stale_error(changed)
     unread = _unread_if_harmless(fitted, now) if fitted.tensors else []
-    fitted.matched[:] = [Match(id(call.model), digest, tuple(unread))]
+    fitted.matched[:] = [Match(id(call.model), digest, inventory.snapshot.signature, tuple(unread))]
 
 
 def real_change(
@@ -62,10 +64,9 @@ def real_change(
         usage = _watch(sandbox, [*unread, *caches])
         with sandbox.weights(_poisoned(sandbox, unread)):
             is_same_function = probe.matches(sandbox)
-    read = usage.read.difference(unread) - usage.rewritten - fitted.idle
-    read |= usage.read.intersection(unread)
-    if read:
-        return in_brief(sorted(read))
+    true_caches = usage.rewritten.union(fitted.idle).intersection(caches)
+    if usage.read - true_caches:
+        return in_brief(sorted(usage.read - true_caches))
     return None if is_same_function else changed
 
 

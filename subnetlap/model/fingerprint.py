@@ -8,7 +8,7 @@ values shows that it still does.
 
 import hashlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class Match(NamedTuple):
 
     model: int  # its id
     digest: Hashable  # from `quick_digest`
+    attributes: int  # the signature of its snapshot
     unread: tuple[str, ...]  # tensors that differ, which is no change so long as nothing reads them
 
 
@@ -64,6 +65,10 @@ class Fingerprint:
             tensors[key] = f"{digest} {state[name].numel()}" if name in transient else digest
         shapes = _parameter_shapes(model)
         return cls(architecture_of(shapes), values.hexdigest(), tensors, shapes)
+
+    def with_idle(self, idle: frozenset[str]) -> "Fingerprint":
+        """The same digests, for a fit that does not depend on these tensors."""
+        return self if idle == self.idle else replace(self, idle=idle)
 
     def is_transient(self, name: str) -> bool:
         """Whether this names a non-persistent buffer."""

@@ -112,6 +112,8 @@ _HELD_BACK: dict[str, Rule] = {
 _HEADER: dict[str, Rule] = {
     "fingerprint": {"architecture": str, "values": str},
     "tensor_digests": _by_name(str),
+    "parameter_shapes": _by_name([_count]),
+    "idle_tensors": [str],
     "witness": {"shape": [_count], "outputs": [_number], "tolerance": _positive},
     "subnet": _by_name(_size),
     "whole_tensors": [_count],

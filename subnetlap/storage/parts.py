@@ -14,12 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ..activations.statistics import ActivationStatistics
-from ..errors import CheckpointError
 from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.saved import describe, restore
-from ..model.fingerprint import Fingerprint
+from ..model.calling import ModelCall
 from ..model.known_inputs import KnownInputs
-from ..model.output_probe import OutputProbe
 from ..model.output_reader import OutputReader
 from ..posterior.curvature import CurvatureSpec
 from ..posterior.prior import Prior, per_weight
@@ -34,6 +32,7 @@ from ..subnet import Subnet, of_tensors, parameter_shapes, parts_of, tensor_coun
 from ..support.devices import CPU, float64_device
 from ..support.numbers import check_values
 from ..support.saved import Saved
+from .saved_model import SavedModel, model_entries
 from .saved_output import read_output
 
 _SETTINGS = ("class_dim", "mc_samples", "seed", "clip")  # fields of `CurvatureSpec`
@@ -61,7 +60,7 @@ def write_parts(state: FitState, calibration: AnyCalibration | None) -> Part:
     # The compact forms need version 2, and are not worth it alone.
     compact = any(part.version > 1 for part in rest)
     parts = [
-        _write_model(state),
+        Part(1, _unless_empty(**model_entries(state))),
         _write_subnet(state, compact),
         _write_prior(state, compact),
         *rest,
@@ -82,14 +81,15 @@ def read_parts(
 ) -> tuple[FitState, AnyCalibration | None]:
     """Undo `write_parts`. `likelihood` and `output` are those passed to `load`."""
     device = next(model.parameters()).device
-    fingerprint, output_probe = _read_model(saved, model, source)
+    fitted_model = SavedModel.of(saved, model, source)
+    saved, fingerprint = fitted_model.for_present_model(saved)
     subnet = _read_subnet(saved, model)
     shift = saved.shaped("shift", len(subnet)) if "shift" in saved.tensors else None
     state = FitState(
         subnet=subnet,
         theta=subnet.split(model)[0].to(CPU),
         fingerprint=fingerprint,
-        output_probe=output_probe,
+        output_probe=fitted_model.probe,
         spec=_read_spec(saved, likelihood),
         curvature=_read_curvature(saved, subnet, device),
         prior=_read_prior(saved, subnet),
@@ -105,43 +105,12 @@ def read_parts(
     )
     state = _read_shares(saved, state, device)
     state = replace(state, output=read_output(saved.header.get("output"), output, state, model))
+    fitted_model.require_same_function(ModelCall(model, output=state.output))
     return state, _read_calibration(saved, state)
 
 
 def _unless_empty(**entries: object) -> dict[str, object]:
     return {key: value for key, value in entries.items() if value}
-
-
-# The model that was fitted
-
-
-def _write_model(state: FitState) -> Part:
-    fingerprint = state.fingerprint
-    digests = {"architecture": fingerprint.architecture, "values": fingerprint.values}
-    probe = state.output_probe and state.output_probe.saved()
-    header = _unless_empty(fingerprint=digests, tensor_digests=fingerprint.tensors, witness=probe)
-    return Part(1, header)
-
-
-def _read_model(
-    saved: Saved, model: nn.Module, source: str
-) -> tuple[Fingerprint, OutputProbe | None]:
-    header = saved.header
-    fitted = Fingerprint(**header["fingerprint"], tensors=header.get("tensor_digests", {}))
-    present = Fingerprint.of(model)
-    if fitted.architecture != present.architecture:
-        raise CheckpointError(
-            f"{source} was fitted on another model: the architecture (the parameters' names or "
-            "shapes) differs. Pass the model that it was fitted on."
-        )
-    changed = fitted.changed_in(present)
-    if changed:
-        raise CheckpointError(
-            f"{source} was fitted on other weights: the architecture is the same, but the values "
-            f"or dtype of the weights or buffers differ ({changed}). Load the state dict that it "
-            "was fitted on."
-        )
-    return fitted, OutputProbe.restored(header["witness"]) if "witness" in header else None
 
 
 # The subnet and its prior. In compact form, what holds for whole tensors is kept by tensor.
