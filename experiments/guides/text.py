@@ -30,9 +30,6 @@ def follow(options: argparse.Namespace) -> Figure:
             tokens = tokenise(list(texts), padding=True, truncation=True, return_tensors="pt")
             yield {**tokens, "labels": torch.tensor(labels)}
 
-    model.requires_grad_(False)
-    for part in model.distilbert.transformer.layer[-1], model.pre_classifier, model.classifier:
-        part.requires_grad_(True)
     laplace = sl.fit(model, batches("stsa.binary.train", size), "classification")
     laplace = laplace.calibrate(batches("stsa.binary.dev", size))
 
@@ -41,12 +38,13 @@ def follow(options: argparse.Namespace) -> Figure:
     print(report)
 
     texts = ["An absolute delight.", "Not quite as bad as the first.", "When does the train leave?"]
-    prediction = laplace.predict(tokenise(texts, padding=True, return_tensors="pt"))
-    plain, answer = prediction.mean.softmax(dim=1), prediction.accepted(0.1)
+    classifier = laplace.to_module(risk=0.05)
+    answer = classifier(**tokenise(texts, padding=True, return_tensors="pt"))
+    plain = answer["mean"].softmax(dim=1)
     for row, text in enumerate(texts):
         print(
-            f"{text:31} positive {plain[row, 1]:.3f} -> {prediction.probs[row, 1]:.3f}, "
-            f"p-value {prediction.novelty_p_value[row]:.2f}, answer: {answer[row]}"
+            f"{text:31} positive {plain[row, 1]:.3f} -> {answer['probs'][row, 1]:.3f}, "
+            f"p-value {answer['novelty_p_value'][row]:.2f}, answer: {answer['accepted'][row]}"
         )
     return report.plot()
 

@@ -162,6 +162,21 @@ def sentences(path: Path, shuffled: bool = True) -> Sentences:
     return [pairs[place] for place in _fixed_order(len(pairs))] if shuffled else pairs
 
 
+def tagged_words(path: Path) -> list[list[tuple[str, str]]]:
+    """Read and shuffle CoNLL's texts: a word and its tag on each line, and then a blank line."""
+    texts: list[list[tuple[str, str]]] = [[]]
+    for number, line in enumerate(_read_text(path).split("\n"), start=1):
+        cells = line.split()
+        if not cells:
+            texts.append([])
+        elif len(cells) > 1 and re.fullmatch(r"O|[BI]-\S+", cells[-1]):
+            texts[-1].append((cells[0], cells[-1]))
+        else:
+            raise DataError(f"{path}, line {number}: expected a word and a tag such as B-person.")
+    texts = [text for text in texts if text]
+    return [texts[place] for place in _fixed_order(len(texts))]
+
+
 def _fixed_order(count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 

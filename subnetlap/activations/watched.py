@@ -14,7 +14,7 @@ from ..support.devices import CPU
 from ..support.randomness import signs
 
 _SEED = 2  # of the projections; saved files depend on it
-_WIDEST = 2**12  # that a file may ask for
+_WIDEST = 1024  # of a projection's rows, which bounds its memory
 
 
 class WatchedLayer(NamedTuple):
@@ -59,16 +59,28 @@ class Projections(Constants):
         shapes = {(layer.width, watched.summary_width) for layer in watched.layers}
         shapes.add((watched.layers[-1].width, watched.embedding_width))
         for width, columns in sorted(shapes):
+            rows = min(width, _WIDEST)
             if width > columns:
-                self.keep(**{f"signs_{width}_{columns}": _signs(width, columns).to(device)})
+                self.keep(**{f"signs_{rows}_{columns}": _signs(rows, columns).to(device)})
+            if width > _WIDEST:
+                self.keep(**{f"flips_{width}": _signs(1, width).to(device)})
 
     def forward(self, vectors: Tensor, columns: int) -> Tensor:
         """(n, width) -> a new tensor (n, columns), with about the same distances between rows."""
+        if vectors.shape[1] > _WIDEST:
+            vectors = self._folded(vectors)
         width = vectors.shape[1]
         if width <= columns:
             return pad(vectors, (0, columns - width))
         matrix = getattr(self, f"signs_{width}_{columns}")
         return vectors @ matrix.to(vectors.device, vectors.dtype) / math.sqrt(columns)
+
+    def _folded(self, vectors: Tensor) -> Tensor:
+        """A count sketch: the sum of the vectors' segments, after flipping signs at random."""
+        width = vectors.shape[1]
+        flips = getattr(self, f"flips_{width}").to(vectors.device, vectors.dtype)
+        segments = pad(vectors * flips, (0, -width % _WIDEST)).unflatten(1, (-1, _WIDEST))
+        return segments.sum(dim=1)
 
 
 @lru_cache(maxsize=16)

@@ -23,6 +23,7 @@ from subnetlap.jacobians.whole.recording import WholeRecording
 from subnetlap.model.calling import ModelCall
 from tests.helpers import oracle
 from tests.helpers.checks import refused
+from tests.helpers.operations import unwatched
 from tests.helpers.problems import whole_batches as cases
 from tests.helpers.problems.labelled import normal
 from tests.helpers.problems.whole_batches import CASES, Whole, built, case, molecules, path
@@ -179,7 +180,8 @@ def test_selectors_tuning_calibration_and_reports_agree_with_a_model_that_can_be
     results = []
     for model, train, held in (p.model, *batches), (twin, (x[:5], p.y[:5]), (x[5:], p.y[5:])):
         chosen = sl.select.LargestVariance(9)(model, train, "classification")
-        laplace = sl.fit(model, train, "classification", 8).tune(held)
+        with unwatched():  # only the twin's first layer has a row for each example
+            laplace = sl.fit(model, train, "classification", 8).tune(held)
         calibrated = laplace.calibrate(held)
         nll = calibrated.evaluate(held).scores["nll"]["laplace"]
         probs = calibrated.predict([held]).probs
@@ -203,7 +205,7 @@ def test_a_graphs_masks_say_which_labels_each_call_reads():
     probs = [laplace.calibrate(data).predict(graph).probs for data in (graph, held)]
     assert torch.equal(*probs)
     del graph.val_mask
-    with refused("val_mask", "−100"):
+    with refused("val_mask", "-100"):
         laplace.tune(graph)
 
 

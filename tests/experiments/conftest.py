@@ -86,6 +86,8 @@ def write_sentences(folder):
     for shift, name in enumerate([*names, "TREC.test.all"]):
         lines = (f"{n % 2} a {WORDS[4 + (n % 5 > shift)]} {WORDS[n % 7 + 1]}" for n in range(620))
         (folder / name).write_text("\n".join(lines))
+    posts = (f"a\tO\n{WORDS[n % 7 + 1]}\t{'B-person' if n % 3 else 'O'}\n" for n in range(200))
+    (folder / "emerging.dev.conll").write_text("\n".join(posts))
 
 
 def tokeniser(name):
@@ -106,6 +108,8 @@ def text_model(auto_class, name, **settings):
             **settings, initializer_range=0.7, bos_token_id=0, eos_token_id=0
         )
     else:
+        if "NER" in name:
+            settings |= {"id2label": {0: "O", 1: "B-PER"}, "label2id": {"O": 0, "B-PER": 1}}
         settings |= {"vocab_size": 8, "dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 1}
         config = transformers.DistilBertConfig(
             **settings, initializer_range=0.7, max_position_embeddings=16
@@ -128,8 +132,9 @@ def image_model(_name, pretrained, num_classes=6):
 def offline(monkeypatch):
     """Every model that would be downloaded is a tiny random one of its kind."""
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", tokeniser)
-    for kind in "AutoModelForCausalLM", "AutoModelForSequenceClassification":
-        monkeypatch.setattr(getattr(transformers, kind), "from_pretrained", classmethod(text_model))
+    for task in "CausalLM", "SequenceClassification", "TokenClassification":
+        auto_class = getattr(transformers, f"AutoModelFor{task}")
+        monkeypatch.setattr(auto_class, "from_pretrained", classmethod(text_model))
 
     def create_model(name, create=timm.create_model, **options):
         return (image_model if options.get("pretrained") else create)(name, **options)

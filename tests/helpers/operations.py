@@ -6,6 +6,7 @@ A fast path gives the same values as that route, so only the work that it saves 
 import math
 import weakref
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -74,6 +75,11 @@ def recorded(function, *args, **kwargs):
     """The call's result, and its operations."""
     with Operations() as operations:
         return function(*args, **kwargs), operations
+
+
+def unwatched():
+    """A block whose fits keep no activations, so that all their operations are the curvature's."""
+    return patch("subnetlap.fitting.watching.TrainingWatch.add")
 
 
 def _tensors(values):

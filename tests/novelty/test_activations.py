@@ -106,7 +106,7 @@ def test_nothing_is_kept_under_clip(tmp_path):
 
 
 def test_wide_layers_are_projected_and_still_see_another_cluster():
-    model = nn.Sequential(nn.Linear(300, 400), nn.ReLU(), nn.Linear(400, 3))
+    model = nn.Sequential(nn.Linear(300, 1500), nn.ReLU(), nn.Linear(1500, 3))
     centres = torch.randn(4, 300)
 
     def draw(count, clusters):

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import subnetlap as sl
 from tests.helpers import oracle
-from tests.helpers.operations import Operations
+from tests.helpers.operations import Operations, unwatched
 from tests.helpers.problems.labelled import dense, normal, problem
 
 
@@ -91,7 +91,7 @@ def test_columns_of_zeros_are_left_out_of_the_product(device, size):
     p.x[:, torch.arange(450) % 5 > 0] = 0
     p.x[7, 201], p.x[299, 202], p.x[150, 449] = -1, 2, -3  # columns that only one row touches
     rows = p.x.cpu()[:, p.indices]
-    with Operations() as operations:
+    with unwatched(), Operations() as operations:
         laplace = p.fit(p.batches(300), structure="full")
     oracle.assert_matches(laplace.precision(), rows.T @ rows + p.eye)
     oracle.assert_matches(laplace.update(p.batches(300)).precision(), 2 * rows.T @ rows + p.eye)

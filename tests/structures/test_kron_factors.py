@@ -11,7 +11,7 @@ from subnetlap.structures.kron.factors import WholeFactor
 from tests.helpers import oracle
 from tests.helpers.kron_checks import assert_factors, fit, kronecker_modules
 from tests.helpers.kron_oracle import assert_one_gaussian, curvature_of
-from tests.helpers.operations import Operations
+from tests.helpers.operations import Operations, unwatched
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import batches, normal, seeded
 from tests.helpers.zoo import CASES
@@ -207,7 +207,7 @@ def test_the_cpu_shortcuts_change_no_factor():
     model = seeded(nn.Sequential(*shrinking, *tiny, nn.Flatten(), nn.Linear(32, 3)), 0.1)
     x, y = normal(80, 3, 24, 24), torch.arange(80) % 3
     wanted = fit(model, [(x, y)]).predict(x[:4]).covariance
-    with Operations() as operations:
+    with unwatched(), Operations() as operations:
         laplace = fit(model.float(), [(x.float(), y)])
     assert operations.named("addcmul")  # BatchNorm's shortcut
     images = [each.inputs[0] for each in operations.named("convolution")]
