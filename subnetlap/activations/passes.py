@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..jacobians.differentiator import Session
-from ..jacobians.planning.sizes import RowRequest
 from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..model.layout import OutputLayout
 from ..support.devices import is_out_of_memory, send
@@ -31,7 +30,7 @@ class WatchedPasses:
     def watcher(self, batch: Batch) -> Watcher:
         """A watcher for one pass of the batch, which the caller makes."""
         sandbox = self.session.sandbox
-        weights = [sandbox.constants[layer.position] for layer in self.watched.layers]
+        weights = [sandbox.present_weight(layer.position) for layer in self.watched.layers]
         real = self.session.call.output.mask_as_run(sandbox.model, batch.real)
         return Watcher(self._projections, weights, real)
 
@@ -42,10 +41,7 @@ class WatchedPasses:
 
     def chunk_examples(self, batch: Batch, layout: OutputLayout) -> int:
         """How many of the batch's examples may go into one `run`."""
-        if len(batch) == 1:  # a plan for a new length would take a pass of its own
-            return 1
-        request = RowRequest(1, example_bytes=self.example_bytes(layout))
-        return self.session.chunk_examples(batch, request)
+        return self.session.forward_examples(batch, self.example_bytes(layout))
 
     def run(self, batch: Batch, layout: OutputLayout) -> tuple[Tensor, Activations]:
         """The network's outputs and activations for a chunk, in halves if memory runs out."""
@@ -76,15 +72,21 @@ class WatchedPasses:
         for start in range(0, len(chosen), step):
             rows = chosen[start : start + step]
             _, activations = self.run(batch[rows.tolist()], layout)
-            tokens = activations.embeddings.shape[1]
-            is_kept = counted[rows].reshape(len(rows), tokens, -1).sum(axis=2) > 0
-            index = send(torch.from_numpy(np.flatnonzero(is_kept)), activations.embeddings.device)
-            yield ActivationStatistics.of(
-                self.watched,
-                activations.flat().rows(index),
-                weights=np.repeat(weights[rows], is_kept.sum(axis=1)),
-                keys=_token_keys(keys[rows], is_kept),
-            )
+            yield self.statistics_of(activations, counted[rows], weights[rows], keys[rows])
+
+    def statistics_of(
+        self, activations: Activations, counted: np.ndarray, weights: np.ndarray, keys: np.ndarray
+    ) -> ActivationStatistics:
+        """The same for examples whose activations are at hand."""
+        tokens = activations.embeddings.shape[1]
+        is_kept = counted.reshape(len(counted), tokens, -1).any(axis=2) & (weights > 0)[:, None]
+        index = send(torch.from_numpy(np.flatnonzero(is_kept)), activations.embeddings.device)
+        return ActivationStatistics.of(
+            self.watched,
+            activations.flat().rows(index),
+            weights=np.repeat(weights, is_kept.sum(axis=1)),
+            keys=_token_keys(keys, is_kept),
+        )
 
     def _run(self, batch: Batch, layout: OutputLayout) -> tuple[Tensor, Activations]:
         if not self.session.differentiable:

@@ -63,6 +63,11 @@ class Watcher:
             if index == len(self.weights) - 1:
                 self._embedding = self._projections(vectors, self._watched.embedding_width)
 
+    @property
+    def has_seen_all(self) -> bool:
+        """Whether the pass has called every watched layer."""
+        return all(summary is not None for summary in self._summaries)
+
     def finish(self, outputs: Tensor, layout: OutputLayout) -> Activations:
         """What the pass showed of the examples that gave these outputs, on their device."""
         examples = outputs.shape[0]

@@ -57,6 +57,9 @@ class Reader:
     def _affordable(self, groups: Iterable[Batch]) -> Iterator[Batch]:
         session = self.predictor.session
         for group in groups:
+            if len(group) == 1:  # whose shape would take a pass, if its length is new
+                yield group
+                continue
             example_bytes = _BYTES_PER_OUTPUT * math.prod(session.output_shape(group))
             step = max(2, session.memory_limit // example_bytes)
             yield from (group[start : start + step] for start in range(0, len(group), step))

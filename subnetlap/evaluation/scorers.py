@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from ..cpu.few_classes import log_softmax
 from ..decisions.guarantees import Guarantees
 from ..likelihoods.links.base import Fields, Link
 from ..likelihoods.links.softmax import entropy_of
@@ -139,13 +140,19 @@ class ClassScorer(Scorer):
         is_flawless = bool((targets.gather(1, rows.argmax(dim=1, keepdim=True)) == 1).all())
         smoothing = 2 / (len(rows) + 2) if is_flawless else 0.0
 
-        def slope(scale: float, block: slice) -> Tensor:
-            logits = rows[block]
-            present = (logits > _ABSENT_LOGIT).to(targets.dtype)
+        totals = rows.new_empty(len(rows))  # of each row's shares
+        observed = rows.new_empty(len(rows))  # its logits' sum under them
+        for block in slices(len(rows), rows.shape[1], CPU):
+            present = (rows[block] > _ABSENT_LOGIT).to(targets.dtype)
             uniform = present / present.sum(dim=1, keepdim=True).clamp(min=1)
             shares = targets[block].lerp(uniform, smoothing)
-            expected = (logits * scale).softmax(dim=1) * shares.sum(dim=1, keepdim=True)
-            return (expected - shares) * logits
+            totals[block] = shares.sum(dim=1)
+            observed[block] = (shares * rows[block]).sum(dim=1)
+
+        def slope(scale: float, block: slice) -> Tensor:
+            logits = rows[block]
+            expected = (log_softmax(logits * scale).exp() * logits).sum(dim=1)
+            return expected * totals[block] - observed[block]
 
         # No error speaks for less confidence.
         return scale_without_slope(slope, rows, floor=1.0 if is_flawless else 0.0)

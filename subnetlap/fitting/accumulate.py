@@ -56,7 +56,6 @@ class Accumulator:
                 self.arity = len(batch.arguments()[0])
                 _warn_of_unshifted_labels(group)
             sums += self._add_group(group, examples_left=max(expected, len(batch)))
-            self.watch.add(group, first_number=self.totals.examples - len(batch))
             expected -= len(batch)
         self.totals += Totals(0, 0, *sums.tolist())
         self.curvature.finish()
@@ -86,12 +85,15 @@ class Accumulator:
         if self.curvature.by_layer and spec.clip is None:
             request = replace(request, keeps_outer_products=True, sums_directions=True)
         noise_groups = self._noise_groups(group)
+        request = self.watch.begin(group, self.totals.examples, request)
         sums = []
         for chunk in group.chunks(request, directions):
+            self.watch.add(chunk)
             self._add_chunk(chunk, noise_groups, (examples_left - chunk.place.start) * rows)
             squares = chunk.f.square().sum(), chunk.directions.vectors.square().sum()
             sums.append(torch.stack([*spec.likelihood.evidence_terms(chunk.f, chunk.y), *squares]))
             del chunk
+        self.watch.finish(group)
         count = len(group.batch)
         outputs = count * layout.positions * layout.width - spec.likelihood.noise.missing(group.y)
         self.totals += Totals(count, outputs, drawn=count * signs)

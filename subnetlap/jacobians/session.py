@@ -86,6 +86,12 @@ class Session:
         """How many of the group's examples go through the model at once."""
         return len(group) if group.is_whole else self.planner.plan(group, request).sizes.examples
 
+    def forward_examples(self, group: Batch, example_bytes: int) -> int:
+        """The same for a forward pass alone, beside which each example needs `example_bytes`."""
+        if group.is_whole or len(group) == 1:
+            return len(group)
+        return self.planner.forward_examples(group, example_bytes)
+
     def supports_forward_mode(self, group: Batch) -> bool:
         """Whether forward mode is allowed, and has agreed with plain autograd in a trial."""
         return self.planner.supports_forward_mode(group)

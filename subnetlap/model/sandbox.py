@@ -102,6 +102,10 @@ class Sandbox:
         self._until_closed = until_closed
         self._older_flag_off = False
 
+    def present_weight(self, position: int) -> Tensor:
+        """The tensor that a pass would use now: the constant, or what `weights` swapped in."""
+        return self._installed[position]
+
     @contextmanager
     def weights(self, replacements: Mapping[int, Tensor]) -> Iterator[None]:
         """Swap tensors in by position. Hold it over the backward pass: checkpoints run again.

@@ -1,4 +1,4 @@
-"""Making the module that is plain tensor code, and checking it against the exact predictor."""
+"""Making the module that is plain tensor code, and checking it against `predict`."""
 
 import torch
 from torch import nn
@@ -15,12 +15,12 @@ from ..model.layout import OutputLayout
 from ..posterior.linearisation import linearise
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
+from ..prediction.choice import choose_predictor
 from ..prediction.closed_form.calibration import ForwardOnly
 from ..prediction.closed_form.finding import FoundLayer, find_last_layer, last_among, parts_at
 from ..prediction.closed_form.last_layer import LastLayerReader, moments_suffice
 from ..prediction.closed_form.summary import priors_for, tolerance
 from ..prediction.closed_form.tail import NotLastLayer
-from ..prediction.exact import ExactPredictor
 from ..prediction.predictor import Wanted
 from ..structures.last_layer.base import FormSpec, Reads
 from ..structures.last_layer.forms import closed_form_of
@@ -83,8 +83,8 @@ def _of_last_layer(fitted: Fitted, example: Batch, has_branched: bool) -> Tracea
                 "the model branches on its values, and so must see one example at a time"
             )
         _require_moments_suffice(link, layout)
-        exact = ExactPredictor(session, state, calibration).predict([example], Wanted())
-        pieces = [predicted.fields for predicted in exact]
+        predictor, groups = choose_predictor(session, state, calibration, [example], Wanted())
+        pieces = [predicted.fields for predicted in predictor.predict(groups, Wanted())]
     reads = _reads(link, found) if calibration else Reads.EVERYTHING
     spec = FormSpec(priors=priors_for(state, calibration), dtype=session.dtype, reads=reads)
     try:

@@ -1,5 +1,7 @@
 """`fit` with no subnet: what it chooses, and that it says so."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ import subnetlap as sl
 from tests.helpers import oracle, state
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import batches, mlp, normal, seeded
+from tests.helpers.problems.serving import Pooled, padded
 
 
 def labelled(*shape, classes=3, dtype=torch.float64):
@@ -226,3 +229,33 @@ def test_work_that_no_rule_sees_counts_too():
 def test_no_data_is_an_error():
     with pytest.raises(sl.SubnetlapError, match="empty"):
         sl.fit(mlp(), [], "classification")
+
+
+class Padded(Pooled):
+    """Looks at its mask, as text models do to skip it."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(600, 6)
+
+    def forward(self, tokens, attention_mask):
+        mask = torch.ones_like(tokens) if attention_mask.all() else attention_mask
+        return super().forward(tokens, mask)
+
+
+def test_a_default_classifier_runs_each_example_once_in_each_call():
+    model, x, y = seeded(Padded()).float(), padded(400), torch.arange(400) % 3
+    sizes = []
+    model.head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+
+    def passes(call):
+        sizes.clear()
+        result = call()
+        assert 400 <= sum(sizes) < 400 * 2.2 and len(sizes) < 36  # one more shows the inputs' roles
+        return result
+
+    laplace = passes(lambda: sl.fit(model, [(x, y)], "classification"))
+    calibrated = passes(lambda: laplace.calibrate([((x[0].flip(1), x[1]), y)]))
+    for call in (calibrated.predict, calibrated.evaluate):
+        passes(partial(call, [(x, y)]))
+        assert sum(sizes) < 420

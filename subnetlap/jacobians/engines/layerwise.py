@@ -4,15 +4,16 @@ No gradient of a weight is ever formed. Each use of a selected tensor runs on a 
 on its output hands the cotangent to the rule for that function.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import InitVar, dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...cpu.wide_linear import with_wide_linear
 from ...data.batches import Batch
-from ...model.interceptor import Handler
+from ...model.interceptor import Args, Handler, Kwargs, TorchFunction
 from ...model.sandbox import Sandbox
 from ...subnet import TensorPart
 from ...support.devices import widen
@@ -26,6 +27,9 @@ from .recorder import Recorder, TappedOutput, Visit
 from .taps import read_slots
 from .uses import CountedPositions, Use, UseReadings, blocks_of
 
+Observer = Callable[[TorchFunction, Args, Kwargs], None]  # sees each torch function of one pass
+Observe = Callable[[Batch], Observer]  # makes one, once the pass's own weights are in place
+
 
 @dataclass(eq=False)
 class Recording:
@@ -38,8 +42,9 @@ class Recording:
     shortcuts: Handler | None = None  # a CPU's quicker ways to run the functions
     by_layer: bool = False  # whole weights' rows come as `OuterProducts`
     outlines: Collection[int] = ()  # the `ForwardProfile.outlines` of a single example
+    observe: InitVar[Observe | None] = None  # which a guard's copy of the pass does not inherit
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, observe: Observe | None) -> None:
         sandbox = self.sandbox
         coverage = CoverageGuard(sandbox, self.parts)
         provenance = Provenance(
@@ -52,7 +57,9 @@ class Recording:
             sandbox, coverage, provenance, execute, self.differentiable, self.by_layer
         )
         with sandbox.weights(coverage.sentinels), recorder.registered_layers():
-            handler = recorder if self.parts else None
+            handler: Handler | None = recorder if self.parts else None
+            if observe is not None:
+                handler = partial(_observed, observe(self.batch), handler)
             self.outputs = sandbox.run(self.batch, handler, provenance.note_input)
         self.graph = read_graph(self.outputs)
         leaves = self.graph.leaves
@@ -156,3 +163,11 @@ class Recording:
         finally:
             self._visitor.visit = None
         return {uses[index]: readings[index] for index in sorted(readings)}
+
+
+def _observed(
+    observer: Observer, handler: Handler | None, func: TorchFunction, args: Args, kwargs: Kwargs
+) -> object:
+    result = handler(func, args, kwargs) if handler else func(*args, **kwargs)
+    observer(func, args, kwargs)
+    return result

@@ -49,7 +49,8 @@ class _Rate(NamedTuple):
 
 
 _USUAL_RATE = _Rate(at_first=8, every=512)
-_RATE_IF_VALUES_ARE_READ = _Rate(at_first=32, every=1)
+# A look at the padding mask alone has no rare values, and nearly every text model takes one.
+_RATE_IF_DATA_IS_READ = _Rate(at_first=32, every=1)
 
 
 class IndependenceGuard:
@@ -101,7 +102,7 @@ class IndependenceGuard:
             self._compared = True
         if batch.is_whole:
             return True
-        rate = _RATE_IF_VALUES_ARE_READ if profile.reads_values else _USUAL_RATE
+        rate = _RATE_IF_DATA_IS_READ if profile.reads_data else _USUAL_RATE
         self._trusted += len(batch)
         count = max(rate.at_first - self._checked, 2 if self._trusted >= rate.every else 0)
         if len(batch) == 1 or not count:

@@ -84,6 +84,13 @@ class Planner:
         usable = worthwhile and trials.try_shortcuts(self._shortcuts, reference, layerwise)
         return GroupPlan(request, assigned, profile, sizes, self._shortcuts if usable else None)
 
+    def forward_examples(self, group: Batch, example_bytes: int) -> int:
+        """How many examples go into a pass that no engine follows, if each needs so many more."""
+        request = RowRequest(1, example_bytes=example_bytes)
+        profile = self.profile(group)
+        itemsize = self.dtype.itemsize
+        return divide(self._limit, len(group), request, profile, Footprint(), {}, itemsize).examples
+
     def plan_again(self, group: Batch, request: RowRequest, failure: Failure) -> GroupPlan:
         """Make a plan that does not meet the same failure."""
         while True:
@@ -148,6 +155,7 @@ class Planner:
             shortcuts=plan.shortcuts,
             by_layer=self.findings.by_layer,
             outlines=plan.profile.outlines,
+            observe=plan.request.observe,
         )
 
     def rows_of(self, blocks: Mapping[int, Block], examples: int, directions: int) -> Rows:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...data.batches import Batch
+from ...data.padding import padding_mask
 from ...errors import UnsupportedModelError
 from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.sandbox import Sandbox
@@ -35,7 +37,8 @@ class ForwardProfile:
     weight_bytes: int
     rounding: float  # machine epsilon of the coarsest dtype on the way
     reads_values: bool  # Python code reads values that come from the input
-    branches: bool  # and they matter, so the model must see one example at a time
+    reads_data: bool  # and not only from its padding mask
+    branches: bool  # the values matter, so the model must see one example at a time
     opaque_branches: bool  # TorchScript reads them, so which way it went is unknown
     operations: tuple[object, ...]  # those run, and the branches taken
     outlines: frozenset[int]  # of its calls, which show what has grown with a batch
@@ -49,9 +52,10 @@ class ForwardProfile:
 
 def profile_forward(sandbox: Sandbox, batch: Batch, selected: set[int]) -> ForwardProfile:
     """Profile a pass of `batch`, normally one example. `selected` has parameters' positions."""
-    watcher = _Watcher(sandbox, selected)
+    mask = padding_mask(batch.named_inputs())
+    watcher = _Watcher(sandbox, selected, are_masks=[tensor is mask for tensor in batch.tensors])
     restarts = sandbox.restarts
-    outputs = sandbox.run(batch, watcher, watcher.mark_from_input)
+    outputs = sandbox.run(batch, watcher, watcher.see_input)
     if sandbox.restarts > restarts:  # the watcher saw the beginning twice
         return profile_forward(sandbox, batch, selected)
     # TorchScript runs out of the watcher's sight, so ask its code and autograd.
@@ -65,6 +69,7 @@ def profile_forward(sandbox: Sandbox, batch: Batch, selected: set[int]) -> Forwa
         weight_bytes=sum(weight.numel() * weight.element_size() for weight in sandbox.constants),
         rounding=max(watcher.rounding, torch.finfo(outputs.dtype).eps),
         reads_values=watcher.reads_values or opaque,
+        reads_data=watcher.reads_data or opaque,
         branches=(watcher.branches or opaque) and not batch.is_whole,
         opaque_branches=opaque,
         operations=tuple(watcher.operations),
@@ -106,10 +111,10 @@ def _sizes_saved_for_backward(sandbox: Sandbox, batch: Batch) -> list[int]:
 class _Watcher:
     """Runs each torch function of one pass, and tallies the fields of its profile."""
 
-    def __init__(self, sandbox: Sandbox, selected: set[int]) -> None:
+    def __init__(self, sandbox: Sandbox, selected: set[int], are_masks: list[bool]) -> None:
         self.activation_bytes = self.largest_bytes = 0
         self.rounding = 0.0
-        self.reads_values = self.branches = False
+        self.reads_values = self.reads_data = self.branches = False
         self.operations: list[object] = []
         self.outlines: set[int] = set()
         self._weights = {id(weight): position for position, weight in enumerate(sandbox.constants)}
@@ -121,6 +126,8 @@ class _Watcher:
         # A yes-or-no check of a whole batch of token ids or masks is not taken for one: it mostly
         # picks between paths with the same result. Spot checks catch the others.
         self._from_input: dict[int, tuple[Tensor, bool]] = {}
+        self._from_data: set[int] = set()  # those of them that do not come from the mask alone
+        self._are_masks = cycle(are_masks)  # for each input, also in a pass that starts again
         self._storages: set[int] = set()
 
     def __call__(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
@@ -138,11 +145,12 @@ class _Watcher:
         result = func(*args, **kwargs)
         self.detached.see(call, result, on_examples=bool(marks))
         if marks and (call.name != "__get__" or isinstance(result, Tensor)):
-            self._follow_values(call, result, decisive=any(marks))
+            is_data = any(id(tensor) in self._from_data for tensor in tensors)
+            self._follow_values(call, result, decisive=any(marks), is_data=is_data)
             self._count_hidden_work(call, result)
         return result
 
-    def _follow_values(self, call: Call, result: object, decisive: bool) -> None:
+    def _follow_values(self, call: Call, result: object, decisive: bool, is_data: bool) -> None:
         """Note whether a call on the input's values lets Python see them, and mark its results."""
         name = call.name
         is_whole_number = name in _READS and isinstance(result, int)
@@ -152,14 +160,21 @@ class _Watcher:
         bounds = [end for i in indices if isinstance(i, slice) for end in (i.start, i.stop)]
         if name in _READS or any(id(bound) in self._from_input for bound in bounds):
             self.reads_values = True
+            self.reads_data |= is_data
             self.branches |= decisive or not isinstance(result, bool)
         picks_an_example = bool(indices) and isinstance(indices[0], int)
         decisive = (decisive or name in _ORDERINGS or picks_an_example) and name not in _VALIDATIONS
         for tensor in call.made(result):
-            self.mark_from_input(tensor, decisive)
+            self._mark_from_input(tensor, decisive, is_data)
 
-    def mark_from_input(self, tensor: Tensor, decisive: bool = False) -> None:
+    def see_input(self, tensor: Tensor) -> None:
+        """Note the next of the model's inputs."""
+        self._mark_from_input(tensor, decisive=False, is_data=not next(self._are_masks))
+
+    def _mark_from_input(self, tensor: Tensor, decisive: bool, is_data: bool) -> None:
         """Note a tensor that comes from the input, and count its memory."""
+        if is_data:
+            self._from_data.add(id(tensor))
         self._from_input[id(tensor)] = (tensor, decisive or tensor.is_floating_point())
         if tensor.is_floating_point():
             self.rounding = max(self.rounding, torch.finfo(tensor.dtype).eps)

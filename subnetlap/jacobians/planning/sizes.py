@@ -9,7 +9,7 @@ from ... import cpu
 from ...subnet import TensorPart
 from ...support import budget
 from ..engines.functional import DIRECTIONS_AT_ONCE
-from ..engines.layerwise import Recording
+from ..engines.layerwise import Observe, Recording
 from .profile import ForwardProfile
 
 # Small activations stay in a CPU's cache, but every chunk reads all the weights, so a large model
@@ -80,6 +80,7 @@ class RowRequest:
     keeps_outer_products: bool = False  # it never multiplies a layer's outer products out
     sums_directions: bool = False  # it loses nothing if they come one at a time
     counts_positions: bool = False  # it needs to know which of a layer's positions are padding
+    observe: Observe | None = None  # if it wants to see the forward passes too
 
     def piece(self, affordable: int) -> int:
         """The number of directions in a piece, where there is room for `affordable` of them."""

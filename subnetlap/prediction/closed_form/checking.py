@@ -4,7 +4,7 @@ Only the layer's own weights require gradients, so the backward pass ends there.
 positions in `model.parameters()`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ class CheckedPass(NamedTuple):
     weight: int | None  # the positions of these two, if they were among the selected
     bias: int | None
     is_affine: bool  # whether the outputs are, in the layer's weights
+    watcher: Watcher | None
 
 
 def checked_pass(
@@ -42,19 +43,17 @@ def checked_pass(
     batch: Batch,
     selected: Collection[int],
     others: Collection[int] = (),
-    watcher: Watcher | None = None,
+    watch: Callable[[Batch], Watcher] | None = None,
 ) -> CheckedPass:
     """Run a batch; or raise NotLastLayer, unless the `selected` tensors are a last layer's.
 
-    The outputs must not depend on the `others`, such as another head's.
+    The outputs must not depend on the `others`, such as another head's. `watch` makes a watcher
+    for the pass.
     """
     leaves = {at: sandbox.constants[at].detach().requires_grad_() for at in (*selected, *others)}
-    if watcher is not None:
-        stand_ins = {id(sandbox.constants[at]): leaf for at, leaf in leaves.items()}
-        watcher.weights = [stand_ins.get(id(weight), weight) for weight in watcher.weights]
-    reading = Reading([leaves[at] for at in selected], watcher)
-    tail = reading.tail
     with sandbox.weights(leaves):
+        reading = Reading([leaves[at] for at in selected], watch(batch) if watch else None)
+        tail = reading.tail
         outputs = sandbox.run(batch.map(Tensor.detach), reading.handle)
         shown = tail.finish(outputs)
         if any(custom_function_of(node) for _, node in nodes_behind(outputs)):
@@ -73,6 +72,7 @@ def checked_pass(
         weight=_position_of(tail.product.weight, leaves),
         bias=_position_of(tail.product.bias, leaves),
         is_affine=not tail.is_curved,
+        watcher=reading.watcher,
     )
 
 

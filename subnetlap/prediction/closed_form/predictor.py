@@ -15,7 +15,6 @@ from ...activations.watcher import Watcher
 from ...data.batches import Batch
 from ...errors import SubnetlapError
 from ...jacobians.differentiator import Session
-from ...jacobians.planning.sizes import RowRequest
 from ...likelihoods.links.quadrature import Quadrature
 from ...model.layout import OutputLayout
 from ...novelty.features import is_flat
@@ -27,6 +26,7 @@ from ...structures.last_layer.forms import closed_form_of
 from ...subnet import parts_of
 from ...support import budget
 from ...support.devices import is_out_of_memory, to_float64
+from ...support.forecast import pacing
 from ..bases import AllOutputs
 from ..exact import ExactPredictor
 from ..predictor import CovarianceRoom, Measurement, Predicted, Wanted
@@ -187,17 +187,17 @@ class ClosedFormPredictor(ExactPredictor):
         task = task_for(group)
 
         start = 0
-        step = 1
-        if found is not None and len(batch) > 1:
-            step = self._chunk_examples(group, found.reader, task.example_bytes)
-        while found is not None and start < len(batch) and not self._has_failed:
-            place = slice(start, start + step)
-            made = lone or self._attempt(self._pass, batch[place], found, watches)
-            result = made and self._attempt(task.read, group[place], place, made)
-            del made
-            if result is not None:
-                yield result
-                start += step
+        step = 1 if found is None else self._chunk_examples(group, found.reader, task.example_bytes)
+        with pacing(len(batch)) as loop:
+            while found is not None and start < len(batch) and not self._has_failed:
+                place = slice(start, min(start + step, len(batch)))
+                loop.at(start, place.stop - start)
+                made = lone or self._attempt(self._pass, batch[place], found, watches)
+                result = made and self._attempt(task.read, group[place], place, made)
+                del made
+                if result is not None:
+                    yield result
+                    start = place.stop
         if start < len(batch):
             yield from task.fall_back([batch[start:] if start else batch])
 
@@ -217,20 +217,20 @@ class ClosedFormPredictor(ExactPredictor):
         needed = more + rows * (reader.row_bytes + _BYTES_FOR_EACH_OUTPUT * reader.units)
         if self.passes is not None:
             needed += self.passes.example_bytes(group.layout)
-        return self.session.chunk_examples(group.batch, RowRequest(1, example_bytes=needed))
+        return self.session.forward_examples(group.batch, needed)
 
     def _pass(self, batch: Batch, found: _Found, watches: bool) -> _Pass:
         session = self.session
         batch = batch.map(Tensor.detach).to(session.device)
-        watcher = self.passes.watcher(batch) if watches and self.passes else None
+        watch = self.passes.watcher if watches and self.passes else None
         others = [part.position for part in session.parts if part.position not in found.positions]
-        shown = checked_pass(session.sandbox, batch, found.positions, others, watcher).shown
-        outputs = shown.trace.tensor
+        checked = checked_pass(session.sandbox, batch, found.positions, others, watch)
+        outputs = checked.shown.trace.tensor
         if not session.examples_stand_alone(batch, outputs, session.any_profile(batch)):
             raise NotLastLayer("the model branches on its values")
         if batch.targets is not None:
             require_finite(outputs, batch)
-        return _Pass(found.reader, shown, watcher)
+        return _Pass(found.reader, checked.shown, checked.watcher)
 
     # What is read from a pass
 
