@@ -137,25 +137,33 @@ class Hasher:
 
 
 def _reused_share(new: HashSample, seen: HashSample) -> float:
-    """Estimate the share of the `new` examples that were taken from those `seen`.
-
-    Where rows repeat by nature, a new one equals a seen one as often as a seen one equals another
-    (Good and Turing's estimate). Only an excess over that counts, if chance cannot give it.
-    """
-    new, seen = new.up_to(seen), seen.up_to(new)
-    matches = int(new.counts[np.isin(new.hashes, seen.hashes)].sum())
-    if not matches:
+    """Estimate the share of the `new` examples that were taken from those `seen`; 0 if in doubt."""
+    new = new.up_to(seen)
+    seen = seen.up_to(new)
+    is_shared = np.isin(new.hashes, seen.hashes)
+    if not is_shared.any():
         return 0.0
     if len(seen.hashes) > 1 and all(map(np.array_equal, new, seen)):  # however often rows repeat
         return 1.0
-    from scipy.stats import betabinom  # slow to import
-
-    trials = int(new.counts.sum())
-    unique = int((seen.counts == 1).sum())
-    repeated = int(seen.counts.sum()) - unique
-    # Repeats come in pairs, so they say half as much about their rate as their number would.
-    chance = betabinom.sf(matches - 1, trials, 1 + repeated / 2, 1 + unique / 2)
-    if chance > _FALSE_ALARMS or not unique:
+    if _chance_of_sharing(new, seen, int(is_shared.sum())) > _FALSE_ALARMS:
         return 0.0
-    natural = repeated / (repeated + unique)
-    return max(0.0, (matches / trials - natural) / (1 - natural))
+    # Where rows repeat by nature, a new one equals a seen one as often as a seen one equals another
+    # (Good and Turing's estimate). Only the excess over that was taken.
+    matching = float(new.counts[is_shared].sum() / new.counts.sum())
+    unique = float((seen.counts == 1).sum() / seen.counts.sum())
+    return max(0.0, 1 - (1 - matching) / unique) if unique else matching
+
+
+def _chance_of_sharing(new: HashSample, seen: HashSample, shared: int) -> float:
+    """Bound the chance that so many hashes are in both, had all examples been dealt out at random.
+
+    Natural repeats fall within either set too, while reused examples always lie across the two.
+    """
+    _, places = np.unique(np.concatenate([new.hashes, seen.hashes]), return_inverse=True)
+    counts = np.bincount(places, np.concatenate([new.counts, seen.counts]))
+    repeats, hashes = np.unique(counts[counts > 1], return_counts=True)
+    to_new = new.counts.sum() / counts.sum()
+    in_both = 1 - to_new**repeats - (1 - to_new) ** repeats
+    tilts = np.geomspace(1e-3, 30, 100)  # of Chernoff's bound
+    log_bounds = np.log1p(np.outer(np.expm1(tilts), in_both)) @ hashes - tilts * shared
+    return float(np.exp(log_bounds.min()))
