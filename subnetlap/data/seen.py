@@ -24,7 +24,7 @@ MOST_HASHES = 2**14  # of each kind
 _KINDS = ("labelled", "unlabelled")
 _MOST_WAITING = 2**16  # hashes that stay on a device, as reading them waits for it
 _SIZEABLE = 0.05  # of the calibration examples
-_FALSE_ALARMS = 1e-3
+_FALSE_ALARMS = 0.01  # a bound, which their real rate is far below
 
 
 class HashSample(NamedTuple):
