@@ -39,6 +39,11 @@ class OutputWidths:
         ratios, _ = _mean_squares(parts, plain, shape)
         return cls(ratios)
 
+    @property
+    def span(self) -> float:
+        """The largest width over the smallest."""
+        return float((self.ratios.max() / self.ratios.min()).sqrt())
+
     def folded(self, plain: Normal, part: Measured) -> Tensor:
         """The widths, lined up with the examples' means: (1, positions, D)."""
         return folded_factors(self.ratios[None], plain.mean, part.layout).sqrt()

@@ -24,6 +24,7 @@ from .output_widths import OutputWidths
 from .search import Guidance, TunedLink, tune_link
 
 _NEARLY_ALL = 0.9  # of the model's weights
+_WIDEST_SPAN = 10.0  # of the outputs' widths; past it, the fit has all but ignored the narrow ones
 _FULL_SHARE = 2.0
 # A failure makes errors as large as a part of the signal, so the further the signal stands above
 # the usual error, the more a wider prediction may save.
@@ -49,7 +50,8 @@ def tune_real_link(
 
     guidance = None
     is_left_to_us = tolerance is None and not shifted
-    if is_left_to_us and tuning[0].has_variances and _sees_gaps(predictor):
+    had_right_noise = widths is None or widths.span < _WIDEST_SPAN
+    if is_left_to_us and had_right_noise and tuning[0].has_variances and _sees_gaps(predictor):
         widening = Adjustment(1.0, strength=_strength(tuning, widths), full_share=_FULL_SHARE)
         guidance = Guidance(_narrowness(state, ridges), widening)
     clean = observe(tuning, searched)

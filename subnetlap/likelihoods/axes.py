@@ -33,7 +33,9 @@ def axis_of_logits(shape: tuple[int, ...], targets: Tensor | None, given: int | 
 
 def axis_of_pairs(shape: tuple[int, ...], targets: Tensor | None, given: int | None) -> int:
     """The axis that holds D means and then D log-variances."""
-    axes = [axis for axis, size in enumerate(shape, 1) if size % 2 == 0]
+    axes = []
+    if given is None:  # asking whether a length is even would fix that in an exported program
+        axes = [axis for axis, size in enumerate(shape, 1) if size % 2 == 0]
     if targets is not None:
         wanted = squeezed(targets.shape[1:])
         axes = [axis for axis in axes if squeezed(halved(shape, axis)) == wanted]

@@ -24,7 +24,7 @@ class Neighbours(Score):
 
     @classmethod
     def weight(cls, features: NoveltyFeatures) -> float:
-        return 2.0 if features.has_classes else 0.5
+        return 2.0 if features.has_classes else 1.5
 
     def forward(self, features: NoveltyFeatures) -> Tensor:
         assert features.distances is not None
@@ -46,7 +46,7 @@ class LayerDistances(Score):
 
     @classmethod
     def weight(cls, features: NoveltyFeatures) -> float:
-        return 2 / 3 if features.has_classes else 0.5
+        return 2 / 3 if features.has_classes else 0.25
 
     def forward(self, features: NoveltyFeatures) -> Tensor:
         assert features.distances is not None

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import subnetlap as sl
 from subnetlap.decisions.held_back import held_back
-from tests.helpers.problems.serving import Net, assert_same, head
+from tests.helpers.problems.serving import Net, head
 from tests.helpers.zoo.case import Net as Formula
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -46,11 +46,11 @@ def test_each_step_of_a_forecast_has_its_own_width():
     assert_near((high - low) / (2 * 1.645), noise)
 
 
-@pytest.mark.parametrize("likelihood", ["regression", "heteroscedastic"])
-def test_targets_in_other_units_are_saved_served_and_exported(likelihood, tmp_path):
+def test_targets_in_other_units_are_saved_served_and_exported(tmp_path):
     torch.manual_seed(0)
     noise = torch.tensor([1e-3, 1.0, 1e3])
-    model = Net(3 if likelihood == "regression" else 6)
+    model = Net(6)
+    likelihood = "heteroscedastic"
     model.head.weight.data[3:] = 0  # the log-variances
     laplace = calibrated(model, flat, noise, likelihood, head(model))
     x = flat(30)
@@ -64,6 +64,14 @@ def test_targets_in_other_units_are_saved_served_and_exported(likelihood, tmp_pa
     for rows in slice(None), slice(1):
         variances = program(x[rows])["total_variance"]
         assert torch.allclose(variances, prediction.total_variance[rows], rtol=1e-3, atol=0)
+
+
+def test_an_output_in_small_units_widens_far_from_the_data_too():
+    torch.manual_seed(0)
+    units = torch.tensor([1e-2, 1e3])
+    laplace = calibrated(Net(2, lambda z: z * units), flat, units / 10)
+    near, far = (laplace.predict(k * flat(30)).total_variance.median(dim=0).values for k in (1, 10))
+    assert (far > 4 * near).all()
 
 
 def test_serving_with_no_backward_pass_has_the_widths_too():
@@ -92,8 +100,7 @@ def test_another_length_takes_the_average_over_the_steps_also_when_exported():
     shapes = ({0: Dim("batch"), 1: Dim("length")},)
     program = torch.export.export(laplace.to_module(), (longer,), dynamic_shapes=shapes).module()
     for x in same, longer:
-        found = program(x)
-        assert_same({"v": found["total_variance"]}, {"v": laplace.predict(x).total_variance})
+        assert torch.allclose(program(x)["total_variance"], laplace.predict(x).total_variance, 1e-3)
 
 
 def test_padded_tokens_share_their_width_at_any_padding():

@@ -49,7 +49,9 @@ def test_the_exported_program_and_the_onnx_file(name, tmp_path):
         assert_same(onnx(*args), own)
 
 
-@pytest.mark.parametrize("name", ["regression diag yes", "bernoulli gram no"])
+@pytest.mark.parametrize(
+    "name", ["regression diag yes", "bernoulli gram no", "heteroscedastic full no"]
+)
 def test_export_with_a_prediction_at_each_position(name):
     laplace, inputs = case(name)
     program = exported(laplace.to_module(), inputs[0]).module()
