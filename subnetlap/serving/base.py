@@ -1,12 +1,14 @@
 """What every served module has: its own copy of the model, which stays in eval mode."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from types import MethodType
 from typing import Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..data.values import UserValue
 from ..errors import SubnetlapError
@@ -34,6 +36,7 @@ class ServedModule(Convertible):
         super().__init__()
         self.model = model
         self.decisions = nn.ModuleList()  # after `calibrate`, a list of rules for each head
+        self._attributes = {name: vars(t) for name, t in _named_tensors(model) if vars(t)}
         self.training = False
         self.register_load_state_dict_pre_hook(_require_whole_state)
         self._take_signature()
@@ -64,6 +67,14 @@ class ServedModule(Convertible):
             answer.update(rule(fields))
         return answer
 
+    def restore_attributes(self) -> None:
+        """Give the model's tensors their attributes, which torch.export's stand-ins lack."""
+        if torch.compiler.is_dynamo_compiling():  # which reads those of the real ones
+            return
+        for name, tensor in _named_tensors(self.model):
+            for key, value in self._attributes.get(name, {}).items():
+                vars(tensor).setdefault(key, value)
+
     def _take_signature(self) -> None:
         """Take the model's, by which torch.export names the inputs and matches `dynamic_shapes`."""
 
@@ -91,6 +102,10 @@ class HeadsModule(ServedModule):
 
     def forward(self, *args: object, **kwargs: object) -> UserValue:
         return self.form.build([head(*args, **kwargs) for head in self.heads])
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return chain(model.named_parameters(), model.named_buffers())
 
 
 def _require_whole_state(

@@ -13,9 +13,9 @@ from ..data.values import UserValue
 from ..errors import SubnetlapError
 from ..fitted import Fitted
 from ..likelihoods.links.base import Fields
-from ..likelihoods.registry import name_of
+from ..likelihoods.saved import given_on_loading
 from ..model.calling import ModelCall
-from ..model.fingerprint import Fingerprint
+from ..model.fingerprint import Fingerprint, architecture_of_model
 from ..model.interceptor import Args, Kwargs
 from ..model.isolation import modules_restored
 from ..model.roles import InputRoles
@@ -30,6 +30,7 @@ from ..support.lock import locked
 from ..support.modes import own_modes
 from ..support.torch_internals import tree_flatten
 from .base import READ_FIELDS, ServedModule
+from .checks import first_tensor, replaced_layers_error, require_examples
 from .copying import require_no_use_of
 
 
@@ -45,7 +46,7 @@ class GeneralModule(ServedModule):
         state = fitted.state
         self.reason = ""  # why it is not plain tensor code
         self.output = state.output
-        self._user_likelihood = None if name_of(state.likelihood) else state.likelihood
+        self._given_likelihood = given_on_loading(state.likelihood)
         self._kind = type(fitted)
         self._engine = fitted.differentiator.findings.engine
         self._memory_limit = fitted.differentiator.memory_limit
@@ -59,9 +60,9 @@ class GeneralModule(ServedModule):
         self._unchecked = list(map(weakref.ref, originals))
 
     def forward(self, *args: object, **kwargs: object) -> UserValue:
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise SubnetlapError(
-                f"This module cannot be exported, as {self.reason}. Fit a last layer, or "
+                f"This module cannot be exported or traced, as {self.reason}. Fit a last layer, or "
                 "calibrate and call to_module(backward=False)."
             )
         if torch.compiler.is_compiling():
@@ -117,6 +118,10 @@ class GeneralModule(ServedModule):
     def _predict(self, args: Args, kwargs: Kwargs) -> UserValue:
         if self._loaded is not None:
             raise SubnetlapError("Loading a state dict failed half-way; load a whole one.")
+        require_examples(first_tensor((*args, *kwargs.values())))
+        with locked():
+            if architecture_of_model(self.model) != self._fingerprint.architecture:
+                raise replaced_layers_error()
         if self._unchecked:
             alive = [tensor for tensor in (ref() for ref in self._unchecked) if tensor is not None]
             with own_modes(), modules_restored(self.model):
@@ -145,7 +150,9 @@ class GeneralModule(ServedModule):
             return
         contents = self._loaded.to(CPU).numpy().tobytes()
         with locked(), torch.inference_mode(False):
-            opened = checkpoint.from_bytes(contents, self.model, self._user_likelihood, self.output)
+            opened = checkpoint.from_bytes(
+                contents, self.model, self._given_likelihood, self.output
+            )
             self._adopt(*opened)
         self._loaded = None
 

@@ -1,6 +1,6 @@
 """The module that is plain tensor code: one forward pass, and formulas on what that shows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -27,11 +27,18 @@ from ..prediction.closed_form.reading import Reading
 from ..prediction.closed_form.summary import Summary
 from ..prediction.closed_form.tail import LastLayerPass, NotLastLayer
 from ..support.buffers import Constants, Settings
-from ..support.devices import at_least_float32, convert
+from ..support.devices import at_least_float32, convert, is_out_of_memory
 from ..support.lock import locked
 from ..support.saved import Saved
 from ..support.torch_internals import own_children, own_parameters
 from .base import READ_FIELDS, ServedModule
+from .checks import (
+    ExampleShapes,
+    first_tensor,
+    refuse_older_exporter,
+    replaced_layers_error,
+    require_examples,
+)
 from .factor_scores import FactorReading, LayerScorer, guess_real, ignored_masks
 
 
@@ -107,7 +114,7 @@ class TraceableModule(ServedModule):
         self.output = state.output
         self.class_dim = state.spec.class_dim
         self.has_token_classes = layout.has_token_classes(example)
-        self.axes = len(layout.shape) + 1
+        self.shapes = ExampleShapes.of(example, layout.shape)
         self.argument_names = signature_of(model).positional
         self.last_paths = [names[at].split(".") for at in last]
         watched = () if reference is None else reference.projections.watched.layers
@@ -129,12 +136,39 @@ class TraceableModule(ServedModule):
     def forward(self, *args: object, **kwargs: object) -> Fields:
         if "labels" in kwargs:  # as in `predict`, so that no loss is computed
             kwargs = {name: value for name, value in kwargs.items() if name != "labels"}
-        first = _first_tensor((*args, *kwargs.values()))
+        first = first_tensor((*args, *kwargs.values()))
         if first is None:
             raise SubnetlapError("The module takes the model's own inputs, as tensors.")
         if self.model.training:
             raise SubnetlapError("The module's model was put in train mode; call .model.eval().")
+        refuse_older_exporter()
+        require_examples(first)
+        if self.shapes.axes in (None, first.ndim):
+            return self._serve(args, kwargs, first)
+        return self._serve_other_axes(args, kwargs, first)
+
+    def _serve_other_axes(self, args: Args, kwargs: Kwargs, first: Tensor) -> Fields:
+        """As in `predict`, they pass only if the model takes them for a batch."""
+        one_example = self.shapes.with_batch_axis((args, kwargs))
+        if one_example is not None:
+            return self._serve(*one_example, first[None])
+        has_more = first.ndim > (self.shapes.axes or 0)
+        if has_more and (self.has_own_link or not self.summary.reads_variance):
+            raise self.shapes.axes_error(first)  # its novelty is of whole examples like the fit's
+        try:
+            answer = self._serve(args, kwargs, first)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise self.shapes.axes_error(first) from error
+        shape = answer["mean"].shape
+        if shape[:1] != first.shape[:1] or shape == self.shapes.output:
+            raise self.shapes.axes_error(first)
+        return answer
+
+    def _serve(self, args: Args, kwargs: Kwargs, first: Tensor) -> Fields:
         if torch.compiler.is_exporting():
+            self.restore_attributes()
             # ONNX's exporter names the first call of mean "mean", and writes an invalid file if an
             # output has that name too. This call takes the name, and is then folded away.
             one = torch.ones(2, device=first.device).mean()
@@ -156,11 +190,11 @@ class TraceableModule(ServedModule):
                 reading, outputs = self._read(args, kwargs, examples)
         else:
             reading, outputs = self._read(args, kwargs, examples)
-        if outputs.ndim < self.axes and outputs.shape[:1] != (examples,):
+        if outputs.ndim <= len(self.shapes.output) and outputs.shape[:1] != (examples,):
             with reading:
                 outputs = outputs.unsqueeze(0)  # a final .squeeze() took the batch axis too
         if not torch.compiler.is_compiling() and not outputs.numel():
-            raise SubnetlapError("The batch is empty; pass at least one example.")
+            raise SubnetlapError("The model's output is empty; pass at least one position.")
         summary: Summary = self.summary()
         layout = summary.likelihood.layout(tuple(outputs.shape[1:]), None, self.class_dim)
         distances = None
@@ -225,25 +259,10 @@ def _weight(model: nn.Module, path: Sequence[str]) -> Tensor:
     """Looked up on each call, since export and `.to()` may put another tensor in its place."""
     for name in path[:-1]:
         model = own_children(model)[name]
+    if path[-1] not in own_parameters(model):
+        raise replaced_layers_error()
     weight: Tensor = own_parameters(model)[path[-1]]
     return weight
-
-
-def _first_tensor(values: Iterable[object]) -> Tensor | None:
-    """The first with a batch axis, in sequences, mappings, graphs and objects of tensors too."""
-    for value in values:
-        if isinstance(value, Tensor):
-            tensor = value if value.ndim else None
-        elif isinstance(value, (tuple, list)):
-            tensor = _first_tensor(value)
-        elif callable(getattr(value, "values", None)):
-            tensor = _first_tensor(value.values())  # type: ignore[attr-defined]
-        else:
-            attributes = getattr(value, "__dict__", {}).values()
-            tensor = _first_tensor([item for item in attributes if isinstance(item, Tensor)])
-        if tensor is not None:
-            return tensor
-    return None
 
 
 def _is_autocast(kind: str) -> bool:

@@ -108,6 +108,12 @@ def test_a_served_copy_keeps_them(way, last):
         assert_matches(each(X)["variance"], wanted)
 
 
+def test_an_exported_program_keeps_the_attributes():
+    model = Net("attribute")
+    module = sl.fit(model, [(X, X[:, :2])], "regression", range(12, 22)).to_module()
+    assert_matches(torch.export.export(module, (X,)).module()(X)["mean"], model(X))
+
+
 def test_a_changed_attribute_is_another_function():
     model = Net("attribute")
     laplace = sl.fit(model, [(X, X[:, :2])], "regression", range(22))
