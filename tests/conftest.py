@@ -15,6 +15,7 @@ WORKER = Worker()
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="device for the models under test, e.g. cuda")
+    parser.addoption("--crossings", type=int, default=12, help="cases in tests/test_crossings.py")
 
 
 def pytest_configure(config):
