@@ -45,9 +45,10 @@ def compare(problem, presentation, path):
 
 
 def plainest(problem, presentation):
-    """Heads share one distance from the training data for each text; a lone output has more."""
-    has_heads = presentation.heads != "plain"
-    if has_heads and problem.network == "tokens" and problem.finish == "calibrate":
+    """Calibration knows more of a lone output than of a head: each token's distance from the
+    training data, and a regression's training residuals. There, a tuple is the plainest form."""
+    differs = problem.network == "tokens" or "regression" in problem.likelihoods
+    if differs and problem.finish == "calibrate" and presentation.heads != "plain":
         return Presentation(heads="tuple")
     return Presentation()
 
