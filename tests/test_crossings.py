@@ -45,10 +45,14 @@ def compare(problem, presentation, path):
 
 
 def plainest(problem, presentation):
-    """Calibration knows more of a lone output than of a head: each token's distance from the
-    training data, and a regression's training residuals. There, a tuple is the plainest form."""
-    differs = problem.network == "tokens" or "regression" in problem.likelihoods
-    if differs and problem.finish == "calibrate" and presentation.heads != "plain":
+    """A lone output, except where a head is tuned in another way.
+
+    A head's noise is found before its prior, and its distance from the training data is one for
+    each text, and not for each token.
+    """
+    finds_noise = "regression" in problem.likelihoods and problem.finish is not None
+    reads_distances = problem.network == "tokens" and problem.finish == "calibrate"
+    if presentation.heads != "plain" and (finds_noise or reads_distances):
         return Presentation(heads="tuple")
     return Presentation()
 
