@@ -9,7 +9,7 @@ demo: .venv/has-demo
 	$(BIN)/python -m experiments.demo
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --device $(DEVICE)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal --device $(DEVICE)
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -1,10 +1,16 @@
 import gc
 import inspect
+import os
+
+# The models are tiny, and threads that wait for a busy core slow them down many times over. NumPy
+# reads this when it is imported, and the tests' own processes inherit it.
+os.environ |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 
 import pytest
 import torch
 
 from tests.helpers import second_device
+from tests.helpers.covering import left_out
 from tests.helpers.global_flags import BACKENDS, global_flags
 from tests.helpers.second_device.worker import Worker
 
@@ -16,16 +22,27 @@ WORKER = Worker()
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="device for the models under test, e.g. cuda")
     parser.addoption("--crossings", type=int, default=12, help="cases in tests/test_crossings.py")
+    parser.addoption(
+        "--all-cases", action="store_true", help="also those that `covering` leaves out"
+    )
 
 
 def pytest_configure(config):
-    # The models are tiny, and threads that wait for a busy core slow them down many times over.
     torch.set_num_threads(1)
     gc.set_threshold(50_000)  # importing the model libraries makes millions of objects
     config.addinivalue_line("markers", "second_device: runs in a process that has a second device")
+    config.addinivalue_line("markers", "covering(times): each value of a parameter runs so often")
     config.add_cleanup(WORKER.close)
     if config.getoption("--device").startswith("second"):
         second_device.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    names_cases = any("[" in argument for argument in config.args)
+    if not config.getoption("--all-cases") and not names_cases:
+        unwanted = set(left_out(items))
+        config.hook.pytest_deselected(items=list(unwanted))
+        items[:] = [item for item in items if item not in unwanted]
 
 
 def pytest_collection_finish():

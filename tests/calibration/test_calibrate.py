@@ -47,6 +47,7 @@ def saved_header(laplace, path):
         return file.metadata()["version"], json.loads(file.metadata()["header"])
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_every_structure_and_likelihood(kind, structure, tmp_path):
@@ -176,6 +177,7 @@ def test_ignored_targets_count_for_nothing():
     assert_same(*(fitted.calibrate([(each, y)]).predict(new) for each in (x, moved)))
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("top_k", [1, 3, 12, 13])
 @pytest.mark.parametrize("differentiable", [False, True])
 def test_top_k_changes_no_number(top_k, differentiable):

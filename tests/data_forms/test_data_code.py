@@ -74,6 +74,7 @@ CALLS = {
 }
 
 
+@pytest.mark.covering(1)
 @pytest.mark.usefixtures("tf32")
 @pytest.mark.filterwarnings("ignore::subnetlap.SubnetlapWarning")
 @pytest.mark.parametrize("callers", [nullcontext, torch.inference_mode, MODES["autocast"]])

@@ -39,6 +39,7 @@ LISTS = {
 }
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("options", [{}, {"engine": "loop"}, {"memory_limit": 1}], ids=str)
 @pytest.mark.parametrize("name", LISTS)
 def test_a_list_is_cut_with_its_batch(name, options):

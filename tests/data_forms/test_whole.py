@@ -34,6 +34,7 @@ from tests.helpers.zoo.case import Net
 pytestmark = pytest.mark.filterwarnings("ignore:.*at the edge")
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("structure", ["full", "gram", "diag", "kron"])
 @pytest.mark.parametrize("name", CASES)
 def test_each_form_in_each_structure_before_and_after_saving(name, structure, tmp_path):

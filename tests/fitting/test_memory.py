@@ -36,6 +36,7 @@ class Cramped(nn.Module):
             raise torch.OutOfMemoryError("injected")
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("structure", ["full", "gram"])
 @pytest.mark.parametrize("memory_limit", [1, 15_000])
 @pytest.mark.parametrize("size", [20, None], ids=["some", "all"])

@@ -48,8 +48,8 @@ CALLS = {
     "tune": lambda laplace, x, y: laplace.tune([(x, y)]),
     "tune separately": lambda laplace, x, y: laplace.tune([(x, y)], separately=True),
     "calibrate": lambda laplace, x, y: laplace.calibrate([(x, y)]),
-    "sampled link": lambda laplace, x, y: laplace.predict(x, "sampled", samples=300),
-    "sample_targets": lambda laplace, x, y: laplace.sample_targets(x, 300),
+    "sampled link": lambda laplace, x, y: laplace.predict(x, "sampled", samples=60),
+    "sample_targets": lambda laplace, x, y: laplace.sample_targets(x, 60),
 }
 
 

@@ -3,6 +3,7 @@
 import itertools
 import tracemalloc
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 
@@ -12,9 +13,12 @@ def peak_of(call, with_numpy=False):
         tracemalloc.start()
     try:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+            # Allocations are still reported, and a record of each operation would take seconds.
+            torch.autograd._enable_record_function(False)
             result = call()
         arrays = tracemalloc.get_traced_memory()[1]
     finally:
+        torch.autograd._enable_record_function(True)
         tracemalloc.stop()
     events = recording.profiler.kineto_results.events()
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")

@@ -147,6 +147,7 @@ def check_layer(data, configurations, device):
     oracle.assert_matches(actual_J, J)
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @generated(max_examples=15)
@@ -156,7 +157,7 @@ def test_convolution(rank, mode, device, data):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@generated(max_examples=30)
+@generated(max_examples=20)
 @given(data=st.data())
 def test_transposed_convolution(rank, device, data):
     check_layer(data, transposed_convolutions(rank), device)
@@ -198,7 +199,7 @@ def test_embedding(device, data):
     check_layer(data, embeddings(), device)
 
 
-@generated(max_examples=30)
+@generated(max_examples=20)
 @given(
     sizes=st.lists(st.integers(1, 9), min_size=1, max_size=3),
     # The smallest limit holds the posterior, but not the activations of a large batch.

@@ -25,6 +25,7 @@ PROBLEMS = {
 }
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("memory_limit", [1, 10_000, 2**30])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_gramian_in_chunks(device, name, memory_limit):

@@ -33,6 +33,7 @@ def assert_gradients(laplace, x, names, tolerance=1e-6, **options):
         assert_matches((gradient * direction).sum(), expected, tolerance)
 
 
+@pytest.mark.covering(2)
 @every_structure
 @pytest.mark.parametrize("engine", ["auto", "layerwise", "functional", "forward", "loop"])
 def test_each_engine_and_structure(engine, structure, device):

@@ -143,6 +143,7 @@ def test_a_subnet_that_moves_one_logit(link, device):
     assert_summary(prediction, monte_carlo(problem, 1.0), 0.015)
 
 
+@pytest.mark.covering(2)
 @every_structure
 @pytest.mark.parametrize("link", LINKS)
 def test_a_nan_row_leaves_the_others_alone(link, structure, device):
@@ -225,6 +226,7 @@ def test_top_k_of_many_classes_that_move_together(engine, device):
     assert_relative(top.probs, whole.probs.gather(1, top.classes), 0.05)
 
 
+@pytest.mark.covering(2)
 @every_structure
 @pytest.mark.parametrize("k", [1, 2, 4, 5])
 def test_top_k_treats_the_other_classes_as_one(k, structure, device):

@@ -60,6 +60,7 @@ def linearised(problem, laplace, count, seed):
     return f + (J @ offsets.T).movedim(-1, 0)
 
 
+@pytest.mark.covering(2)
 @every_structure
 @pytest.mark.parametrize("memory_limit", [2**30, 10_000])
 @pytest.mark.parametrize("count", [2, 6])  # fewer and more than the outputs
