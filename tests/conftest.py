@@ -49,6 +49,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_runtest_setup():
+    torch.default_generator.manual_seed(0)  # so that no test depends on which ran before it
+
+
 def pytest_pyfunc_call(pyfuncitem):
     installed = pyfuncitem.config.getoption("--device").startswith("second")
     if installed or pyfuncitem.get_closest_marker("second_device") is None:
