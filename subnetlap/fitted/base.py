@@ -237,6 +237,13 @@ class Fitted(ABC):
             return data.groups(caption)
         return self._minding_adapters(self.stream(data).labelled(caption, split=split))
 
+    def calibration_groups(self, data: Source) -> Iterator[Batch]:
+        """The validation data's groups, with a warning if the posterior has seen many of them."""
+        groups = self.labelled(data, "Calibrate", Split.VALIDATION)
+        if isinstance(data, ReplayedStream):  # the whole posterior has checked them
+            return groups
+        return self.state.seen.checked(groups, self.state.likelihood.labels.ignore_index)
+
     def inputs(self, x: Source, caption: str, keep_graph: bool = False) -> Iterator[Batch]:
         """The data's groups without targets, under a progress bar with this caption."""
         if isinstance(x, ReplayedStream):
