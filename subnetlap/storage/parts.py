@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..activations.statistics import ActivationStatistics
+from ..data.seen import SeenExamples
 from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.saved import describe, restore
 from ..model.calling import ModelCall
@@ -53,6 +54,7 @@ def write_parts(state: FitState, calibration: AnyCalibration | None) -> Part:
         _write_calibration(calibration),
         _write_shares(state),
         _write_activations(state),
+        Part(1, tensors=state.seen.saved()),  # only a warning reads them
         _write_update(state),
         _write_call(state),
         _write_settings(state),
@@ -98,6 +100,7 @@ def read_parts(
         totals=Totals(*(saved.header["totals"][field.name] for field in fields(Totals))),
         reasons=tuple(saved.header.get("reasons", ())),
         is_default=saved.header.get("is_default", False),
+        seen=SeenExamples.restored(saved.tensors),
         activations=ActivationStatistics.restore(saved, tensor_count(subnet)),
         shift=shift,
         no_evidence=saved.header.get("no_evidence", ""),
