@@ -16,7 +16,7 @@ from ..data.batches import Batch
 from ..data.padding import has_decoder_inputs
 from ..jacobians.differentiator import Session
 from ..model.layout import OutputLayout
-from ..support.devices import widen
+from ..support.devices import is_out_of_memory, widen
 from .passes import run_and_show
 from .products import Product
 from .watched import WatchedLayer, WatchedLayers
@@ -74,7 +74,7 @@ def _of_whole_batch(session: Session, batch: Batch) -> list[WatchedLayer]:
 
 def _of_examples(session: Session, batch: Batch, layout: OutputLayout) -> list[WatchedLayer]:
     padding = _padding_of(batch)
-    calls, examples = _calls_that_follow_examples(session, batch, padding)
+    calls, examples = _calls_of_some_examples(session, batch, padding)
     tokens = token_count(layout)
     by_token = [call for call in calls if _has_tokens(call, examples * tokens, layout)]
     if tokens > 1 and by_token and by_token[-1] is calls[-1]:
@@ -138,17 +138,28 @@ def _by_name(batch: Batch) -> dict[str, object]:
     return dict(zip(batch.argument_names, args, strict=False)) | kwargs
 
 
-def _calls_that_follow_examples(
+def _calls_of_some_examples(
     session: Session, batch: Batch, padding: _Padding
 ) -> tuple[list[_Call], int]:
-    """The calls whose rows are the examples' own and in their order, for so many examples."""
-    profile = session.profile(batch)
+    """The calls that follow the examples, and for how many examples; fewer if memory runs out."""
     most = _EXAMPLES if padding in (_Padding.NONE, _Padding.MASKED) else _EXAMPLES_OF_HIDDEN_LENGTHS
-    count = 1 if profile.branches else min(most, len(batch))
+    count = 1 if session.profile(batch).branches else min(most, len(batch))
+    while count:
+        try:
+            return _calls_that_follow_examples(session, batch, count), count
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        count //= 2
+    return [], 1
+
+
+def _calls_that_follow_examples(session: Session, batch: Batch, count: int) -> list[_Call]:
+    """The calls whose rows are the examples' own and in their order, for `count` examples."""
     probe = batch[np.linspace(0, len(batch) - 1, count).astype(int).tolist()]
     order = [*reversed(range(count)), 0]  # with one more, so that no other axis keeps up by chance
     reordered = {call.position: call for call in _survey(session, probe[order])}
-    tolerance = max(1e-3, 32 * profile.rounding)
+    tolerance = max(1e-3, 32 * session.profile(batch).rounding)
 
     calls = []
     verdicts = []
@@ -162,7 +173,7 @@ def _calls_that_follow_examples(
             calls.append(call)
             verdicts.append((other.marks - expected).abs().max() <= tolerance * marks.abs().max())
     follows = torch.stack(verdicts).tolist() if verdicts else []
-    return [call for call, verdict in zip(calls, follows, strict=True) if verdict], count
+    return [call for call, verdict in zip(calls, follows, strict=True) if verdict]
 
 
 def _survey(session: Session, batch: Batch) -> list[_Call]:

@@ -7,7 +7,7 @@ from ..support.buffers import Constants
 from ..support.devices import to_float64
 from ..support.pieces import in_pieces
 from .watched import Projections, WatchedLayers
-from .watcher import LARGEST, Activations
+from .watcher import Activations
 
 _SHRINKAGE = 0.01  # of a layer's covariance, towards a multiple of the identity
 _NEIGHBOURS = 5
@@ -46,8 +46,6 @@ class Reference(Constants):
         return distances.unflatten(0, activations.embeddings.shape[:2])
 
     def _of_rows(self, summaries: Tensor, embeddings: Tensor) -> Tensor:
-        # To miss a layer that all training data went through is as unusual as can be.
-        summaries = summaries.masked_fill(summaries.isnan(), LARGEST)
         centred = to_float64(summaries).to(self.means.device).transpose(0, 1) - self.means
         by_layer = (centred @ self.whiteners).square().sum(dim=2).log1p().T
 
@@ -58,14 +56,12 @@ class Reference(Constants):
         return torch.cat([by_layer, to_neighbours], dim=1)
 
     def _directions(self, embeddings: Tensor) -> Tensor:
-        whitened = _known(embeddings).to(self.means.device) @ self.embedding_whitener
+        whitened = to_float64(embeddings).to(self.means.device) @ self.embedding_whitener
         return whitened / (whitened.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()
 
 
 def _means_and_whiteners(watched: WatchedLayers, moments: Tensor) -> tuple[Tensor, Tensor]:
-    """Both are zero for a layer that some training input did not reach."""
-    is_reached = moments.isfinite().flatten(1).all(dim=1).view(-1, 1, 1)
-    moments = (moments / moments[:, -1:, -1:]).where(is_reached, 0)
+    moments = moments / moments[:, -1:, -1:]
     means = moments[:, -1, :-1]
     covariances = moments[:, :-1, :-1] - means.unsqueeze(2) * means.unsqueeze(1)
 
@@ -76,18 +72,13 @@ def _means_and_whiteners(watched: WatchedLayers, moments: Tensor) -> tuple[Tenso
     floors = floors + 1e-9 * means.square().sum(dim=1) + 1e-30  # above the sums' rounding
     values, vectors = torch.linalg.eigh(covariances)
     deviations = (values.clamp(min=0) + floors.unsqueeze(1)).sqrt()
-    return means, vectors / deviations.unsqueeze(1) * is_reached
+    return means, vectors / deviations.unsqueeze(1)
 
 
 def _embedding_whitener(embeddings: Tensor) -> Tensor:
     """The strongest directions only tell the known classes apart, and would drown all others."""
-    rows = _known(embeddings)
+    rows = to_float64(embeddings)
     second_moment = rows.T @ rows / len(rows)
     floor = _EMBEDDING_SHRINKAGE * second_moment.diagonal().mean() + 1e-30
     values, vectors = torch.linalg.eigh(second_moment)
     return vectors / (values.clamp(min=0) + floor).sqrt()
-
-
-def _known(embeddings: Tensor) -> Tensor:
-    """In float64, with zeros where the layer was not reached."""
-    return to_float64(embeddings.masked_fill(embeddings.isnan(), 0))

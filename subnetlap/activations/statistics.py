@@ -20,10 +20,7 @@ _KEY = "activations"  # in a file's header, and before its tensors' names
 
 @dataclass(frozen=True, eq=False)
 class ActivationStatistics:
-    """Sums and a bounded sample, so that those of two data sets can be added.
-
-    NaN stands for a layer that some input did not reach.
-    """
+    """Sums and a bounded sample, so that those of two data sets can be added."""
 
     watched: WatchedLayers
     moments: Tensor  # (layers, width + 1, width + 1): Σ w s sᵀ, for summaries s that end in a 1
@@ -85,6 +82,9 @@ class ActivationStatistics:
         keys = saved.shaped("keys", count)
         dtypes = moments.dtype, embeddings.dtype, keys.dtype
         if not count or dtypes != (torch.float64, torch.float32, torch.float64):
+            raise KeyError(_KEY)
+        is_finite = all(tensor.isfinite().all() for tensor in (moments, embeddings, keys))
+        if not is_finite or (moments[:, -1, -1] <= 0).any():
             raise KeyError(_KEY)
         return cls(watched, moments, embeddings, keys.numpy())
 

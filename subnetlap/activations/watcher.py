@@ -11,7 +11,7 @@ from ..support.devices import widen
 from .products import Product
 from .watched import Projections
 
-LARGEST = 1e18  # stands for a value that overflowed
+_LARGEST = 1e18  # stands for a value that overflowed
 # A channel's deviation is at least this share of its mean, which keeps it above the rounding.
 _LEAST_DEVIATION = 0.03
 
@@ -19,8 +19,8 @@ _LEAST_DEVIATION = 0.03
 class Activations(NamedTuple):
     """What the watched layers saw, with a row for each example or for each of its tokens.
 
-    The leading axes are (examples, 1 or tokens), or one for all rows. NaN stands for a layer that
-    the input did not reach.
+    The leading axes are (examples, 1 or tokens), or one for all rows. A layer that the input did
+    not reach has a huge summary, which is as unusual as can be, and an embedding of zeros.
     """
 
     summaries: Tensor  # (..., layers, summary width)
@@ -75,14 +75,16 @@ class Watcher:
         if self._embedding is None or self._embedding.shape[0] != examples * tokens:
             tokens = 1
 
-        def by_example(vectors: Tensor | None, width: int) -> Tensor:
+        def by_example(vectors: Tensor | None, width: int, unreached: float) -> Tensor:
             if vectors is None or vectors.shape[0] != examples * tokens:
-                return widen(outputs.new_full((examples, tokens, width), torch.nan))
-            finite = vectors.to(outputs.device).nan_to_num(LARGEST).clamp(-LARGEST, LARGEST)
+                return widen(outputs.new_zeros(examples, tokens, width)) + unreached
+            finite = vectors.to(outputs.device).nan_to_num(_LARGEST).clamp(-_LARGEST, _LARGEST)
             return finite.reshape(examples, tokens, width)
 
-        summaries = [by_example(each, self._watched.summary_width) for each in self._summaries]
-        embeddings = by_example(self._embedding, self._watched.embedding_width)
+        summaries = [
+            by_example(each, self._watched.summary_width, _LARGEST) for each in self._summaries
+        ]
+        embeddings = by_example(self._embedding, self._watched.embedding_width, 0.0)
         return Activations(torch.stack(summaries, dim=2), embeddings)
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import subnetlap as sl
 from subnetlap.structures import factorise
+from tests.helpers.operations import unwatched
 from tests.helpers.problems.labelled import convolutional, dense, normal, problem
 from tests.helpers.second_device import FIRST, NO_FLOAT64, OTHER, Meter, capacity, unordered_sums
 from tests.helpers.second_device.comparing import assert_close, assert_same_on_devices, moved
@@ -61,7 +62,7 @@ def test_a_chunk_that_runs_out_of_memory_is_tried_at_half_the_size(kind):
 
     host = problem(make, (1, 64), "classification", examples=64, size=8)
     p, error = moved(host, FIRST), partial(kind, "MPS backend out of memory")
-    with capacity(3 * 2**20, error), Meter() as meter:
+    with unwatched(), capacity(3 * 2**20, error), Meter() as meter:
         laplace = p.fit(structure="full")
         variance = laplace.predict(p.x).variance
         draws = laplace.sample_outputs(p.x, 2, linearised=False, seed=0)

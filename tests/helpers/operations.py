@@ -79,7 +79,7 @@ def recorded(function, *args, **kwargs):
 
 def unwatched():
     """A block whose fits keep no activations, so that all their operations are the curvature's."""
-    return patch("subnetlap.fitting.watching.TrainingWatch.add")
+    return patch("subnetlap.fitting.watching.choose_layers", return_value=None)
 
 
 def _tensors(values):

@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 import subnetlap as sl
 from subnetlap.evaluation.scorers import ClassScorer
-from subnetlap.fitting import defaults
 from subnetlap.jacobians.differentiator import Session
 from subnetlap.jacobians.jvp import Route
 from subnetlap.prediction.drawn import passes
@@ -258,7 +257,7 @@ def test_what_cannot_be_had_is_said():
 
 
 def test_the_default_leaves_out_what_is_too_large_to_draw(monkeypatch):
-    monkeypatch.setattr(defaults, "_DRAWN_WEIGHTS", 1000)
+    monkeypatch.setattr("subnetlap.fitting.whole_layers._DRAWN_WEIGHTS", 1000)
     assert list(fit(subnet=None).subnet.counts) == ["mix.weight", "mix.bias"]
 
 

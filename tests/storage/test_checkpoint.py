@@ -285,7 +285,8 @@ def test_the_size_follows_the_subnet_and_not_the_model(structure, size, path, de
     model = mlp(outputs=1, inputs=300, hidden=300)
     Problem.of(model, "regression", (300,), shuffled(model, size), device).fit(structure).save(path)
     numbers = size + {"full": size * (size + 1) // 2, "diag": size, "gram": 11 * size}[structure]
-    assert 8 * numbers < path.stat().st_size < 8 * numbers + 2000
+    activations = 8 * 2 * 129**2 + 11 * (4 * 256 + 8)  # two layers' moments, and 11 embeddings
+    assert 0 < path.stat().st_size - 8 * numbers - activations < 3000
 
 
 @every_structure

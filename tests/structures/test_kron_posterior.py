@@ -13,7 +13,7 @@ from tests.data.make_v2 import OPTIONS, tied_problem
 from tests.helpers import oracle
 from tests.helpers.kron_checks import assert_factors, fit, kronecker_modules
 from tests.helpers.kron_oracle import assert_one_gaussian
-from tests.helpers.operations import Operations
+from tests.helpers.operations import Operations, unwatched
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.posterior import (
     Poisson,
@@ -229,7 +229,9 @@ def test_a_layer_that_only_later_examples_use_joins_then(device):
 @pytest.mark.parametrize("prior", PRIORS.values(), ids=PRIORS)
 def test_the_file_holds_all_and_does_not_grow_with_the_data(prior, tmp_path, device):
     model, x, y, _ = problem(device=device)
-    laplace, path = fit(model, [(x, y)], prior_precision=prior), tmp_path / "file"
+    path = tmp_path / "file"
+    with unwatched():  # whose sample has a bound of its own
+        laplace = fit(model, [(x, y)], prior_precision=prior)
     laplace.save(path)
     loaded, size = sl.load(path, copy.deepcopy(model)), path.stat().st_size
     assert repr(loaded) == repr(laplace)

@@ -6,7 +6,7 @@ from torch import nn
 
 import subnetlap as sl
 from tests.helpers import oracle
-from tests.helpers.operations import recorded
+from tests.helpers.operations import recorded, unwatched
 from tests.helpers.problems.labelled import dense, normal, problem
 from tests.helpers.zoo.case import Net
 
@@ -109,7 +109,8 @@ def test_the_full_posterior_whitens_each_input_once_and_not_once_a_direction(lay
 
 def test_the_full_sum_takes_one_triangle(device):
     p = problem(lambda: nn.Linear(600, 1, bias=False), (600,), "regression", device)
-    laplace, operations = recorded(p.fit, structure="full")
+    with unwatched():
+        laplace, operations = recorded(p.fit, structure="full")
     oracle.assert_matches(laplace.precision(), p.precision())
     assert 0.5 < operations.multiplications / (len(p.x) * 600**2) < 0.65
 
