@@ -48,6 +48,8 @@ class Joined(Fitted):
                 call = whole.call.for_view(state.output)
                 engine = whole.findings.engine
                 differentiators[index] = state.differentiator(call, engine, whole.memory_limit)
+                if state.output.head is not None:
+                    differentiators[index].findings.learn_from_all_outputs(whole.findings)
             differentiator = differentiators[index]
             views.append(
                 SingleOutput(state, differentiator, self.progress, calibration, checks_model=False)

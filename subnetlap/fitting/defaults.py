@@ -27,6 +27,7 @@ from .whole_layers import affordable, drawable, most_prediction_work
 
 _EXACT_ORDER = 3000  # weights or rows, up to which an exact posterior is soon factorised
 _MANY_DIRECTIONS = 20  # backward passes for one example's exact GGN
+_MANY_OUTPUTS = 500  # at positions, where a backward pass for each is felt even in a small model
 _CHEAP_GGN = 10**9  # work that a small model's exact GGN may take
 _STORED_NUMBERS = 2**26  # in the rows that an exact posterior in data space keeps
 # The work that an exact last layer may add: a share of the forward pass, or a small amount.
@@ -55,7 +56,7 @@ def choose_defaults(arguments: FitArguments, batch: Batch, examples: float) -> C
     if arguments.structure != "auto":
         is_by_layer = STRUCTURES[arguments.structure].by_layer
         return job.whole_layers() if is_by_layer else job.everything(arguments.structure)
-    if len(job.candidates) <= _EXACT_ORDER:
+    if len(job.candidates) <= _EXACT_ORDER and not job.has_many_positions:
         return job.everything("auto")
     if job.is_classifier and not job.needs_draws:
         last = job.last_layers
@@ -92,6 +93,8 @@ class _Job:
         self.is_classifier = all(isinstance(each.link, ClassLink) for each in likelihoods)
         self.needs_draws = group.likelihood.link.needs_draws(layout)
         self.outputs = math.prod(layout.shape)
+        is_long = len(layout.shape) > 1 and self.outputs > _MANY_OUTPUTS
+        self.has_many_positions = is_long and not self.needs_draws
         self.ggn_directions = layout.positions * group.likelihood.rank(layout.width)
 
     @cached_property

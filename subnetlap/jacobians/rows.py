@@ -113,7 +113,7 @@ class Rows:
         """The rows of some of the examples."""
         count = len(range(self.examples)[examples] if isinstance(examples, slice) else examples)
         blocks = [_map(block, lambda tensor: tensor[examples]) for block in self.blocks]
-        return Rows(self.parts, blocks, count, self.directions, self.device)
+        return Rows(self.parts, blocks, count, self.directions, self.device, self.unreached)
 
     def to(self, device: torch.device) -> "Rows":
         """The same rows on another device, in dense and factored blocks."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import cpu
 from ..jacobians.products import grouped_product
-from ..jacobians.rows import Factored, Rows
+from ..jacobians.rows import Block, Factored, Rows
 from ..subnet import TensorPart
 from ..support.devices import CPU, convert_like, send
 from ..support.forecast import paced
@@ -204,7 +204,13 @@ class FullCovariance(Covariance):
         return torch.cat([grouped_product(self._whiten(slab), size) for slab in slabs]) / self.scale
 
     def sweep(self, rows: Rows, size: int, ridges: Tensor) -> Tensor:
-        coordinates = (rows.matrix64().flatten(0, 1) * self.deviations) @ self.spectrum.vectors
+        matrix = rows.matrix64().flatten(0, 1) * self.deviations
+        vectors = self.spectrum.vectors
+        if rows.unreached:  # as are the other heads' weights
+            terms = (matrix[:, part.columns] @ vectors[part.columns] for part, _ in _reached(rows))
+            coordinates = sum(terms, torch.zeros_like(matrix))
+        else:
+            coordinates = matrix @ vectors
         return factorise.sweep_ridges(coordinates, self.spectrum.values, size, ridges)
 
     def _whiten(self, rows: Rows) -> Tensor:
@@ -214,7 +220,7 @@ class FullCovariance(Covariance):
             out = None if matrix.requires_grad else matrix
             return torch.linalg.solve_triangular(self.factor, matrix, upper=False, out=out).T
         total = self.factor.new_zeros(rows.examples, rows.directions, self.curvature.size)
-        for part, block in rows:
+        for part, block in _reached(rows):
             whitener = self._whitener[part.columns]
             if not isinstance(block, Factored):
                 values = convert_like(block.dense().flatten(0, 1), whitener)
@@ -232,10 +238,11 @@ class FullCovariance(Covariance):
     def _whitener_pays(self, rows: Rows) -> bool:
         """Whether the closed form for δ ⊗ a takes under a quarter of the work, and has room."""
         size = self.curvature.size
-        factored = [part for part, block in rows if isinstance(block, Factored)]
+        factored = [part for part, block in _reached(rows) if isinstance(block, Factored)]
         units = sum(part.shape[0] for part in factored)
-        other_weights = size - sum(part.count for part in factored)
-        work = size + rows.directions * (4 * units + other_weights)
+        reached = sum(part.count for part, _ in _reached(rows))
+        other_weights = reached - sum(part.count for part in factored)
+        work = reached + rows.directions * (4 * units + other_weights)
         if size < 256 or 4 * work >= rows.directions * size:
             return False
         return "_whitener" in vars(self) or 16 * size**2 < available_bytes(self.device)
@@ -245,6 +252,11 @@ class FullCovariance(Covariance):
         """L⁻ᵀ."""
         eye = torch.eye(self.curvature.size, dtype=torch.float64, device=self.device).T
         return torch.linalg.solve_triangular(self.factor, eye, upper=False, out=eye).T
+
+
+def _reached(rows: Rows) -> list[tuple[TensorPart, Block]]:
+    """The parts with their blocks, but for those that are known to be zeros."""
+    return [(part, block) for part, block in rows if part.position not in rows.unreached]
 
 
 def _slabs(rows: Rows, at_once: int) -> Iterator[Rows]:

@@ -1,6 +1,7 @@
 """What has been learned about a model, kept from one call to the next."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from torch import nn
@@ -51,6 +52,16 @@ class Findings:
         """Take over what holds for any subnet of the same model and weights."""
         self.independence = other.independence
         self.profiles = other.profiles
+
+    def learn_from_all_outputs(self, whole: "Findings") -> None:
+        """For one head: take over that all heads together were seen to keep examples apart.
+
+        The next chunk is still checked, as a head with small values could hide among large ones.
+        """
+        branches = any(profile.branches for profile in whole.profiles.values())
+        if whole.independence.has_seen_pair and not branches:
+            self.independence = copy(whole.independence)
+            self.independence.check_soon()
 
     def allow_for_new_weights(self, model: nn.Module) -> None:
         """Repeat any check that passed only because the old weights gave no gradient."""

@@ -34,6 +34,7 @@ from ..top_classes import TopClasses
 from .checking import checked_pass
 from .finding import find_last_layer, scores_layers_by_factors
 from .last_layer import LastLayerReader, Moments, moments_suffice
+from .many_classes import needs_no_matrix
 from .summary import Summary, priors_for
 from .tail import LastLayerPass, NotLastLayer
 
@@ -104,9 +105,10 @@ class ClosedFormPredictor(ExactPredictor):
     def predict(self, groups: Iterable[Batch], wanted: Wanted) -> Iterator[Predicted]:
         room = CovarianceRoom(wanted.covariance, self.session.dtype)
         quadrature = wanted.quadrature(self.session.dtype)
+        link = self.state.likelihood.link
         exact = super().predict
 
-        def task_for(group: Linearisation) -> _Task[Predicted]:
+        def task_for(group: Linearisation, found: _Found | None) -> _Task[Predicted]:
             basis: AllOutputs | TopClasses
             if wanted.top_k is None:
                 basis = AllOutputs.of(group, room, quadrature)
@@ -114,8 +116,11 @@ class ClosedFormPredictor(ExactPredictor):
             else:
                 basis = TopClasses.of(self, group, wanted, room, quadrature)
                 read = partial(self._of_top_classes, basis, wanted)
+            takes_root = not self.uses_calibrated_link(wanted)
+            if found and needs_no_matrix(found.reader, group.layout, link, quadrature):
+                takes_root = False
             matrix_bytes = 0
-            if basis.keeps_covariance or wanted.top_k or not self.uses_calibrated_link(wanted):
+            if basis.keeps_covariance or wanted.top_k or takes_root:
                 matrix_bytes = basis.request(row_bytes=0, priors=3).example_bytes
             as_decided = replace(wanted, covariance=basis.keeps_covariance)
             return _Task(read, matrix_bytes, partial(exact, wanted=as_decided))
@@ -133,7 +138,7 @@ class ClosedFormPredictor(ExactPredictor):
     def measure(self, groups: Iterable[Batch], ridges: Tensor) -> Iterator[Measurement]:
         exact = partial(super().measure, ridges=ridges)
 
-        def task_for(group: Linearisation) -> _Task[Measurement]:
+        def task_for(group: Linearisation, _: _Found | None) -> _Task[Measurement]:
             return _Task(self._measured, 32 * len(ridges) * math.prod(group.layout.shape), exact)
 
         spec = self._spec(tuple((ridge, 1.0) for ridge in ridges.tolist()))
@@ -174,7 +179,7 @@ class ClosedFormPredictor(ExactPredictor):
         self,
         batch: Batch,
         found: _Found | None,
-        task_for: Callable[[Linearisation], _Task[Result]],
+        task_for: Callable[[Linearisation, _Found | None], _Task[Result]],
         watches: bool,
     ) -> Iterator[Result]:
         """Go through one group."""
@@ -184,7 +189,7 @@ class ClosedFormPredictor(ExactPredictor):
             lone = self._attempt(self._pass, batch, found, watches)
         shape = None if lone is None else self.session.call.shape_for(batch, lone.outputs)
         group = linearise(self.session, self.state.spec, batch, shape)
-        task = task_for(group)
+        task = task_for(group, found)
 
         start = 0
         step = 1 if found is None else self._chunk_examples(group, found.reader, task.example_bytes)

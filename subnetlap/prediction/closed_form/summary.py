@@ -17,6 +17,7 @@ from ...structures.last_layer.base import Priors
 from ...support.devices import at_least_float32, to_float64
 from ..calibration import Calibration
 from .last_layer import LastLayerReader, Moments
+from .many_classes import averaged, needs_no_matrix
 from .tail import LastLayerPass
 
 
@@ -52,18 +53,23 @@ class Summary(NamedTuple):
         """
         f = layout.fold(to_float64(outputs))
         fields = {"mean": outputs}
+        linked = None
         if self.reader is None or shown is None:
             moments = Moments.of_certain(f, priors=3)
         else:
             matrix = None if blocks is None else at_least_float32(outputs.dtype)
-            if isinstance(self.by, Quadrature):  # which takes a root of it
-                matrix = torch.float64
+            if isinstance(self.by, Quadrature):
+                if needs_no_matrix(self.reader, layout, self.link, self.by):
+                    linked = averaged(self.reader, shown, layout, self.link, self.by)
+                else:
+                    matrix = torch.float64  # as a root is taken of it
             moments = self.reader(shown, layout, self.link, matrix=matrix)
             fields["variance"] = layout.unfold(moments.variances[0])
             if blocks is not None:
                 fields["covariance"] = _covariance(self.reader, shown, moments, blocks)
         novelty = self.novelty_of(f, layout, shown, moments, distances, layer_scores)
-        return {**fields, **self.linked(f, moments, novelty, layout), "novelty": novelty}
+        linked = linked or self.linked(f, moments, novelty, layout)
+        return {**fields, **linked, "novelty": novelty}
 
     def novelty_of(
         self,

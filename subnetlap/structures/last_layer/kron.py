@@ -1,6 +1,7 @@
 """A last layer's covariances under Kronecker factors, and any layer's whitened inputs."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -102,6 +103,20 @@ class KronForm(ClosedForm):
         squares = self._squares(features)
         covariances = self._covariances(squares, (squares @ self.gains[0]).unsqueeze(0))
         return covariances._replace(centred_total=(squares @ self.total_gains).T)
+
+    def root_matmul(self, features: Tensor, vectors: Tensor) -> Iterator[Tensor]:
+        """For each row of features, `vectors` (k, C) times its covariance's symmetric root.
+
+        That is under the first prior, and in the vectors' dtype.
+        """
+        roots = (self._squares(features) @ self.gains[0]).sqrt().to(vectors.dtype)
+        basis = self.basis.to(vectors.dtype)
+        coordinates = vectors @ basis
+        for root in roots:
+            if self.has_remainder:
+                yield (coordinates * (root[:-1] - root[-1])) @ basis.T + root[-1] * vectors
+            else:
+                yield (coordinates * root) @ basis.T
 
     def _gains(self, products: Tensor, prior: int) -> Tensor:
         ridge, scale = self._priors[:, prior]
