@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
-from ..errors import SubnetlapError
+from ..errors import SubnetlapError, warn
 from ..jacobians.rows import Rows
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.quadrature import Quadrature
@@ -66,6 +66,7 @@ class ExactPredictor(Predictor):
             needs_layers = self.calibration is not None and self._scores_layers(group)
             request = replace(request, counts_positions=needs_layers)
             for chunk in group.chunks(request, basis.directions):
+                _warn_if_subnet_is_bypassed(chunk.first)
                 predicted = Predicted(group[chunk.place], self._fields(chunk, basis, wanted))
                 del chunk
                 yield predicted
@@ -178,3 +179,11 @@ class ExactPredictor(Predictor):
         if self._whole is None or self._whole[0] is not group:
             self._whole = group, self.reference(self.passes.run(group.batch, group.layout)[1])
         return self._whole[1][chunk.place]
+
+
+def _warn_if_subnet_is_bypassed(rows: Rows) -> None:
+    if len(rows.unreached) == len(rows.parts):
+        warn(
+            "Some of these inputs do not pass through any of the subnet's weights, as with another "
+            "adapter, head or expert, so their variance is zero. Select weights that they use."
+        )

@@ -177,7 +177,14 @@ def test_a_tensor_that_any_example_reads_is_not_idle(tmp_path):
         sl.load(tmp_path / "posterior", model)
 
 
-def test_nor_is_one_that_is_selected_or_read_through_a_stored_view():
+def test_a_request_that_bypasses_the_subnet_warns():
+    laplace = sl.fit(Routed(), [(X[:3] + 3, Y[:3])], "classification", sl.select.Named("rare.*"))
+    assert laplace.predict(X[:1] + 3).variance.min() > 0
+    with pytest.warns(sl.SubnetlapWarning, match="do not pass through any of the subnet's"):
+        assert not laplace.predict(X[:1]).variance.any()
+
+
+def test_a_tensor_that_is_selected_or_read_through_a_stored_view_is_not_idle():
     model = nn.Linear(3, 2).double()
     model.unused, model.shift = (nn.Parameter(torch.zeros(2).double()) for _ in range(2))
     model.view = model.shift.data
