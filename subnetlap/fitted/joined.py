@@ -76,7 +76,7 @@ class Joined(Fitted):
     def _replaying_validation(
         self, data: Data, shifted: Data | None
     ) -> AbstractContextManager[tuple[Replay, Replay | None]]:
-        groups = self.labelled(data, "Calibrate", Split.VALIDATION)
+        groups = self.calibration_groups(data)
         if shifted is None:
             return self._replaying(groups)
         return self._replaying(groups, self.labelled(shifted, "Calibrate", Split.VALIDATION))
