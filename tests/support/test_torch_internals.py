@@ -367,14 +367,20 @@ MATCHED_NODES = {
 } - {internals.LEAF_NODE}
 
 
+def operation_of(start):
+    if start == "Narrow" and last_node(OPERATIONS[start](leaf()))[0] == "NotImplemented":
+        pytest.skip("narrow_copy has no derivative in torch 2.11, so its node never occurs")
+    return OPERATIONS[start]
+
+
 @pytest.mark.parametrize("start", sorted(MATCHED_NODES))
 def test_node_names(start):
-    assert last_node(OPERATIONS[start](leaf()))[0].startswith(start)
+    assert last_node(operation_of(start)(leaf()))[0].startswith(start)
 
 
 @pytest.mark.parametrize("start", internals.CUTTING_NODES)
 def test_may_cut_first_axis(start):
-    cut = OPERATIONS[start]
+    cut = operation_of(start)
     assert internals.may_cut_first_axis(cut(leaf()).grad_fn)
     if "axis" in inspect.signature(cut).parameters:
         assert not internals.may_cut_first_axis(cut(leaf(), axis=1).grad_fn)
