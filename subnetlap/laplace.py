@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from .calibration import check_tolerance
+from . import calibration
 from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
 from .fitted import cheaper
@@ -237,13 +237,18 @@ class Laplace:
             return self._after_reading(lambda fitted: fitted.tune(data, options))
 
     def calibrate(
-        self, data: Data, *, shifted: Data | None = None, tolerance: float | None = None
+        self,
+        data: Data,
+        *,
+        shifted: Data | None = None,
+        tolerance: float | None = None,
+        bias: bool = False,
     ) -> "Laplace":
         """A new posterior that is as sure as `data` allows, and less sure of unfamiliar inputs.
 
         It sets the prior's level, a scale for the logits or the noise, and how far novelty widens
-        a prediction. `mean` and the likeliest class stay the network's. `tune`, `replace` and
-        `update` drop the calibration, so call them first.
+        a prediction. `mean` stays the network's, and without `bias` so does the likeliest class.
+        `tune`, `replace` and `update` drop the calibration, so call them first.
 
         Args:
             data: labelled examples that the network was not trained on, best a few hundred or
@@ -252,15 +257,17 @@ class Laplace:
                 both kinds alike, and `tolerance` binds only if it is given.
             tolerance: the NLL on `data`, in nats for each position, that may be given up for
                 caution elsewhere. By default 0.008 for classes, and 0.05 for real targets.
+            bias: whether to fit a bias for each class too, which undoes training with class
+                weights or on resampled data. `data` must have the class shares expected in use.
 
         >>> calibrated = laplace.calibrate([(torch.randn(90, 4), torch.randint(3, (90,)))])
         >>> familiar, strange = calibrated.predict(torch.stack([x[0], 100 * x[0]])).novelty
         >>> bool(strange > familiar)
         True
         """
-        tolerance = None if tolerance is None else check_tolerance(tolerance)
+        options = calibration.Options(tolerance, bias)
         with forecasting("calibrate", partial(cheaper.scoring, self._state)):
-            return self._after_reading(lambda fitted: fitted.calibrate(data, shifted, tolerance))
+            return self._after_reading(lambda fitted: fitted.calibrate(data, shifted, options))
 
     def evaluate(self, data: Data, *, unfamiliar: Inputs | Data | None = None) -> Report:
         """Did it help? Scores on labelled test data, beside temperature scaling and the network.

@@ -59,7 +59,7 @@ def score(method: Method, task: Task) -> Scores:
 def score_network(network: str, options: argparse.Namespace) -> Runs:
     """Score every method on each of the network's seeds."""
     runs = defaultdict(list)
-    for task in tasks(network, options, ensemble=5):
+    for task in tasks(network, options, options.ensemble):
         prepared = methods(task, options.quick)
         by_method = {name: score(method, task) for name, method in prepared.items()}
         scaled = by_method[SCALED]
@@ -155,6 +155,7 @@ def parse(description: str | None, arguments: Sequence[str] | None) -> argparse.
     parser.add_argument("--sentences", **folder, help=command.SENTENCES)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, help="all that have their data")
     parser.add_argument("--seeds", type=int, default=3, help="of each small network")
+    parser.add_argument("--ensemble", type=int, default=5, help="how many members it has")
     options = parser.parse_args(arguments)
     available = [*SMALL, FEWER_CLASSES]
     if options.cifar:

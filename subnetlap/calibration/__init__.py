@@ -4,6 +4,7 @@ The prior is chosen by its *ridge*: its level over the curvature's scale. The ca
 numbers are an `Adjustment`, which search.py tunes, and the guarantees' scores are in decisions/.
 """
 
-from .steps import calibrate, check_tolerance
+from .bias import takes_bias
+from .steps import Options, calibrate
 
-__all__ = ["calibrate", "check_tolerance"]
+__all__ = ["Options", "calibrate", "takes_bias"]

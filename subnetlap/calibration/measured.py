@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..likelihoods.base import FoldedLikelihood
+from ..likelihoods.links.classes import biased
 from ..model.layout import TOGETHER, OutputLayout
 from ..novelty.features import NoveltyFeatures, is_flat
 from ..prediction.drawn.examples import NOTE
@@ -76,8 +77,11 @@ class Measured(Table):
         return replace(self, columns=columns, has_variances=False, has_distances=True)
 
 
-def observe(parts: list[Measured], searched: slice) -> Observations:
-    """The features of all the examples, and some of their positions under the `searched` ridges."""
+def observe(parts: list[Measured], searched: slice, bias: Tensor | None = None) -> Observations:
+    """The features of all the examples, and some of their positions under the `searched` ridges.
+
+    Any `bias` is added to the positions' outputs. Novelty reads the network's own.
+    """
     most = min(_MOST_POSITIONS, max(_FEWEST_POSITIONS, _MOST_OUTPUTS // parts[0].layout.width))
     share = most / sum(int(part.notes["targets"].sum()) for part in parts)
     features = []
@@ -93,9 +97,10 @@ def observe(parts: list[Measured], searched: slice) -> Observations:
 
         chosen = counted & send(_lottery(part) < share, counted.device)
         is_whole = part.layout.axis == TOGETHER  # targets of any form, one for each example
+        outputs = part.columns["outputs"] if bias is None else biased(part.f, bias, part.layout)
         positions = Positions(
             part.likelihood,
-            f=to_float64(part.columns["outputs"][chosen].unsqueeze(1)),
+            f=to_float64(outputs[chosen].unsqueeze(1)),
             y=part.y[chosen[:, 0]] if is_whole else part.y[chosen].unsqueeze(1),
             spreads=part.columns["spreads"][:, :, searched][chosen].unsqueeze(1),
             feature_rows=feature_rows.view_as(has_novelty).expand_as(chosen)[chosen],

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import SubnetlapError
 from ..likelihoods.links.adjustment import Adjustment
+from ..likelihoods.links.classes import ClassLink
 from ..likelihoods.links.quadrature import Quadrature
 from ..novelty.combined import Novelty
 from ..posterior.state import FitState
@@ -30,6 +31,9 @@ _HOPELESS = 0.2  # nats past the tolerance, from where no wider prior is tried
 # a wider predictive costs is a small difference, which a few hundred labels alone measure poorly.
 _SMOOTHING = 0.7
 _PSEUDO_EXAMPLES = 2  # labelled by the network itself, so that flawless data gives a finite scale
+# Few errors are weak evidence for a scale above 1. So it must outweigh more such examples: as many
+# as have this entropy together, in nats, which is about what goes with two errors.
+_PSEUDO_ENTROPY = 6.0
 
 
 class Guidance(NamedTuple):
@@ -101,7 +105,7 @@ class Search:
         self._best_nll = math.inf
         self._log_scales = (0.0, 0.0)  # the bounds on the scale
         if self._allowance.lowest_onset is not None:
-            self._start_from_plain_network()
+            self._start_from_plain_network(count=sum(len(part.f) for part in clean))
 
     def widest(self, tolerance: float | None) -> Choice:
         """Choose the widest prior within its share of the tolerance, then the earliest onset."""
@@ -118,7 +122,8 @@ class Search:
         widest = self._best_scale(self._widest_ridge(best, most), self._clean_nll, _FINE)
         if self._allowance.lowest_onset is None:
             return widest
-        boldest = replace(widest.adjustment, onset=self._allowance.lowest_onset, strength=1.0)
+        onset = self._allowance.lowest_onset
+        boldest = replace(widest.adjustment, onset=onset, strength=self._allowance.strength)
         return self._earliest_onset(Choice(widest.ridge, boldest), self._best_nll + allowed)
 
     def guided(self, guidance: Guidance) -> Choice | None:
@@ -174,13 +179,15 @@ class Search:
         is_free = self._state.likelihood.noise.is_free
         return choice.adjustment.scale if is_free else self._state.noise
 
-    def _start_from_plain_network(self) -> None:
+    def _start_from_plain_network(self, count: int) -> None:
         """Smooth the labels by the best scale for no variance, and bound the scale around that."""
         is_noise_free = self._state.likelihood.noise.is_free
-        count = sum(len(part.f) for part in self._clean)
-        self._clean = [part.smoothed(1.0, _PSEUDO_EXAMPLES / (count + 2)) for part in self._clean]
         self._log_scales = (-25.0, 25.0) if is_noise_free else (-7.0, 7.0)
-        plain = self._best_scale(0, self._clean_nll, _FINE).adjustment.scale
+        plain = self._with_pseudo_examples(_PSEUDO_EXAMPLES, count)
+        if plain > 1 and isinstance(self._state.likelihood.link, ClassLink):
+            by_network = [part.smoothed(1.0, share=1.0) for part in self._clean]
+            entropy = self._nll(by_network, Choice(0, Adjustment(1.0)))
+            plain = self._with_pseudo_examples(_PSEUDO_ENTROPY / max(entropy, 1e-12), count)
         self._clean = [part.smoothed(plain, _SMOOTHING) for part in self._clean]
         lowest = math.log(plain) - _REACH
         if is_noise_free:
@@ -189,6 +196,11 @@ class Search:
             trained = math.sqrt(self._state.totals.squares / self._state.totals.outputs)
             lowest = math.log(min(plain, max(trained, 1e-3 * plain)))
         self._log_scales = (lowest, math.log(plain) + _REACH)
+
+    def _with_pseudo_examples(self, added: float, count: int) -> float:
+        """Add these to the `count` clean ones, and give the best scale for no variance."""
+        self._clean = [part.smoothed(1.0, added / (count + added)) for part in self._clean]
+        return self._best_scale(0, self._clean_nll, _FINE).adjustment.scale
 
     def _best_ridge(self, hopeless: float) -> int:
         """Scan some ridges until one is `hopeless` nats off the best, and then look closer."""

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from ..prediction.calibration import Calibration
 from ..prediction.choice import choose_predictor
 from ..prediction.drawn.examples import Examples, PartT
 from ..prediction.predictor import Wanted
+from .bias import takes_bias, warn_of_bias
 from .rounds import Rounds
 from .strategy import Strategy
 from .sweep import Sweep
@@ -25,22 +26,31 @@ _FEWEST_EXAMPLES = 6
 _FEWEST_TO_TUNE = 3
 
 
-def check_tolerance(value: float) -> float:
-    """Return the user's `tolerance` as a float, if it is a number of nats."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
-        raise SubnetlapError(
-            f"tolerance must be a finite number of nats, 0 or more; got {value!r}."
-        )
-    return float(value)
+@dataclass(frozen=True)
+class Options:
+    """The user's arguments of `Laplace.calibrate` beside the data, which are checked."""
+
+    tolerance: float | None = None
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.bias, bool):
+            raise SubnetlapError(f"bias must be True or False; got {self.bias!r}.")
+        value = self.tolerance
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if value is not None and not (is_number and 0 <= value < math.inf):
+            raise SubnetlapError(
+                f"tolerance must be a finite number of nats, 0 or more; got {value!r}."
+            )
 
 
 def calibrate(
     session: Session,
     state: FitState,
     groups: Iterable[Batch],
+    options: Options,
     *,
     shifted: Iterable[Batch] | None = None,
-    tolerance: float | None = None,
     level: float | None = None,
 ) -> Calibration:
     """Choose the prior, novelty and link on labelled examples, each of which is read once.
@@ -48,8 +58,14 @@ def calibrate(
     With a `level`, the prior is not searched for: another head's calibration has chosen it.
     """
     predictor, groups = choose_predictor(session, state, None, groups, Wanted())
+    if options.bias and not (takes_bias(state.likelihood) and predictor.sweeps_ridges):
+        raise SubnetlapError(
+            'bias=True is for the classes of "classification" and "bernoulli", and not for real '
+            "targets, preferences or a whole vocabulary. Leave it out."
+        )
+    tolerance = None if options.tolerance is None else float(options.tolerance)
     if predictor.sweeps_ridges:
-        return _calibrate(Sweep(predictor, tolerance, level), groups, shifted)
+        return _calibrate(Sweep(predictor, tolerance, level, options.bias), groups, shifted)
     return _calibrate(Rounds(predictor, tolerance, level), groups, shifted)
 
 
@@ -83,6 +99,10 @@ def _calibrate(
         calibration = replace(calibration, forward_only=forward_only)
 
     rival_scale = strategy.fit_rival(calibration, [tuning, held_back])
+    likelihood = calibration.state.likelihood
+    if takes_bias(likelihood) and strategy.predictor.sweeps_ridges and not strategy.fits_bias:
+        outputs = chain(strategy.outputs(tuning), strategy.outputs(held_back))
+        warn_of_bias(likelihood, outputs, rival_scale)
     return replace(calibration, guarantees=scores.finish(), rival_scale=rival_scale)
 
 
@@ -90,7 +110,7 @@ def _scores_with_margins(
     strategy: Strategy[PartT], halves: list[Examples[PartT]]
 ) -> HeldBackScores:
     """Nothing tunes the network's own margins, so those of both halves can back abstention."""
-    scores = HeldBackScores(strategy.predictor.state.likelihood)
+    scores = HeldBackScores(strategy.predictor.state.likelihood, keeps_order=not strategy.fits_bias)
     scores.add_margins(chain.from_iterable(map(strategy.outputs, halves)))
     return scores
 

@@ -36,6 +36,7 @@ class Strategy(ABC, Generic[PartT]):
     predictor: Predictor  # without a calibration
     tolerance: float | None  # the user's
     level: float | None  # of the prior, if that is settled
+    fits_bias: bool = False  # one for each class, so that the likeliest may change
 
     @abstractmethod
     def sample(self, groups: Iterable[Batch]) -> Examples[PartT]:

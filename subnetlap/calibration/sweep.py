@@ -26,6 +26,7 @@ from ..structures.last_layer.kron import layers_with_inputs
 from ..support import budget
 from ..support.devices import CPU, send
 from ..support.reservoir import BoundedSample, Sizing
+from .bias import fit_bias
 from .measured import Measured, joined, observe
 from .real_targets import tune_real_link
 from .search import TunedLink, tune_link
@@ -59,6 +60,7 @@ class Sweep(Strategy[Measured]):
         ridges = torch.tensor(self._ridges, dtype=torch.float64, device=CPU)
         self._grid = send(ridges, state.covariance.device)
         self._took_one_pass = True
+        self._bias: Tensor | None = None
         self._stand_in: StandIn | None = None
         # Kronecker layers can be served with `backward=False`, whatever the fit kept.
         has_layers = bool(layers_with_inputs(state.covariance))
@@ -82,8 +84,11 @@ class Sweep(Strategy[Measured]):
 
     def tune(self, tuning: _Sample, shifted: _Sample | None) -> tuple[Calibration, Tensor]:
         shifted_parts = [] if shifted is None else shifted.parts
-        link = self._tune_link(tuning.parts, shifted_parts, self._searched)
         state = self.predictor.state
+        if self.fits_bias:
+            layouts = [part.layout for part in tuning.parts]
+            self._bias = fit_bias(state.likelihood, list(self.outputs(tuning)), layouts)
+        link = self._tune_link(tuning.parts, shifted_parts, self._searched)
         level = self._ridges[self._searched][link.ridge] * state.scale_at(link.noise)
         calibration = Calibration(
             state.rescaled(level / state.covariance.level, link.noise),
@@ -154,8 +159,11 @@ class Sweep(Strategy[Measured]):
         if isinstance(self.predictor.state.likelihood.link, RealLink):
             ridges = self._ridges[searched]
             return tune_real_link(self.predictor, tuning, shifted, self.tolerance, ridges, searched)
-        observed_shift = observe(shifted, searched) if shifted else None
-        return tune_link(self.predictor, observe(tuning, searched), observed_shift, self.tolerance)
+        clean = observe(tuning, searched, self._bias)
+        observed_shift = observe(shifted, searched, self._bias) if shifted else None
+        link = tune_link(self.predictor, clean, observed_shift, self.tolerance)
+        bias = None if self._bias is None else self._bias.clone()  # a file shares no tensors
+        return link._replace(adjustment=replace(link.adjustment, bias=bias))
 
     def _tune_one_pass(self, tuning: list[Measured], shifted: list[Measured]) -> ForwardOnly | None:
         """A link that reads no variance, if that took backward passes and distances can do."""

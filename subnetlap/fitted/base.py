@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import tuning
+from ..calibration import Options as CalibrationOptions
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.replay import ReplayedStream
@@ -67,7 +68,7 @@ class Fitted(ABC):
         """(samples, examples, ...): the outputs of sampled functions, or a target for each."""
 
     @abstractmethod
-    def calibrate(self, data: Data, shifted: Data | None, tolerance: float | None) -> Self:
+    def calibrate(self, data: Data, shifted: Data | None, options: CalibrationOptions) -> Self:
         """The posterior with the prior and the calibration that the validation `data` allows."""
 
     @abstractmethod

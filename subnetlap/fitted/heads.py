@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 from torch import Tensor
 
 from .. import tuning
+from ..calibration import Options, takes_bias
 from ..data.batches import Batch
 from ..data.graphs import Split
 from ..data.labelling import with_part
@@ -79,12 +80,14 @@ class Heads(Joined):
         with own_modes(), self._replaying(self.inputs(x, "Sample")) as (replay, _):
             return self.form.build(self._each_head(views, sample))
 
-    def calibrate(self, data: Data, shifted: Data | None, tolerance: float | None) -> Self:
+    def calibrate(self, data: Data, shifted: Data | None, options: Options) -> Self:
         """Each head finds the widest prior that it can afford, and all take the narrowest."""
 
         def calibrate(index: int, view: SingleOutput, level: float | None = None) -> SingleOutput:
             for_head = None if shifted_replay is None else self._for_view(index, shifted_replay)
-            return view.calibrate(self._for_view(index, replay), for_head, tolerance, level)
+            ignores_bias = any(has_classes) and not has_classes[index]
+            own_options = replace(options, bias=False) if ignores_bias else options
+            return view.calibrate(self._for_view(index, replay), for_head, own_options, level)
 
         def at_narrowest(index: int, view: SingleOutput) -> SingleOutput:
             if math.isclose(widest[index].state.covariance.level, level):
@@ -92,6 +95,7 @@ class Heads(Joined):
             return calibrate(index, view, level)
 
         views = self.views()
+        has_classes = [takes_bias(view.state.likelihood) for view in views]
         with own_modes(), self._replaying_validation(data, shifted) as (replay, shifted_replay):
             read = partial(self._replayed_pass, views, replay)
             state = tuning.with_likeliest_head_noise(self.state, read, plain=True)

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..calibration import Options
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..evaluation import Report
@@ -49,15 +50,15 @@ class Preference(Joined):
         pairs = first if second is None else paired(first, second)
         return self.views()[_PAIRS].predict(pairs, wanted)
 
-    def calibrate(self, data: Data, shifted: Data | None, tolerance: float | None) -> Self:
+    def calibrate(self, data: Data, shifted: Data | None, options: Options) -> Self:
         """The pairs set the prior. Their sides then show what is usual for a single input."""
         with own_modes(), self._replaying_validation(data, shifted) as (replay, shifted_replay):
             pairs, rewards = self.views()
             for_pairs = None if shifted_replay is None else self._for_view(_PAIRS, shifted_replay)
-            pairs = pairs.calibrate(self._for_view(_PAIRS, replay), for_pairs, tolerance)
+            pairs = pairs.calibrate(self._for_view(_PAIRS, replay), for_pairs, options)
             sides = self._for_view(_SINGLES, replay)
             level = pairs.state.covariance.level
-            rewards = rewards.calibrate(sides, shifted=None, tolerance=None, level=level)
+            rewards = rewards.calibrate(sides, shifted=None, options=Options(), level=level)
             return self._with_calibrations([pairs, rewards])
 
     def evaluate(self, data: Data, unfamiliar: Inputs | Data | None) -> Report:

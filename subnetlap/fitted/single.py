@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import Tensor
 
-from ..calibration import calibrate
+from ..calibration import Options, calibrate
 from ..data.graphs import Split
 from ..evaluation import Report, evaluate
 from ..prediction.calibration import Calibration
@@ -46,7 +46,7 @@ class SingleOutput(Fitted):
         self,
         data: Source,
         shifted: Source | None,
-        tolerance: float | None,
+        options: Options,
         level: float | None = None,
     ) -> Self:
         """With a `level`, the prior is not searched for: another view's calibration chose it."""
@@ -56,12 +56,7 @@ class SingleOutput(Fitted):
             if shifted is not None:
                 shifted_groups = self.labelled(shifted, "Calibrate", Split.VALIDATION)
             calibration = calibrate(
-                session,
-                self.state,
-                groups,
-                shifted=shifted_groups,
-                tolerance=tolerance,
-                level=level,
+                session, self.state, groups, options, shifted=shifted_groups, level=level
             )
         return replace(self, state=calibration.state, calibration=calibration)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -30,6 +30,8 @@ class FoldedLikelihood(ABC):
     replace: `labels` reads the targets, `link` turns uncertain outputs into a prediction, and
     `noise` is what tuning may change.
     """
+
+    is_symmetric: ClassVar[bool] = False  # its classes are places, whose order means nothing
 
     # The name of the user's own class, which a file cannot hold, so that `load` must be given it.
     user_class: str | None = field(default=None, kw_only=True, repr=False)

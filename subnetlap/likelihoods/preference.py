@@ -23,6 +23,7 @@ class PreferenceLikelihood(CategoricalLikelihood):
     """A softmax over a pair's two rewards."""
 
     format_version = 2
+    is_symmetric = True
 
     @property
     def labels(self) -> Labels:

@@ -36,6 +36,8 @@ class Novelty(Constants):
 
         `examples` (n,) numbers the example that each row belongs to.
         """
+        if state.likelihood.is_symmetric:  # so that no class has a usual profile of its own
+            features = features._replace(classes=torch.zeros_like(features.classes))
         kinds = [k for k in SCORES.values() if _can_read(k, features) and k.weight(features)]
         scores = [kind.learn(features, state) for kind in kinds]
         values = torch.stack([score.held_out(features, examples) for score in scores], dim=1)

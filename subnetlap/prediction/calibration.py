@@ -71,6 +71,8 @@ class Calibration:
         if not link.strength:
             return "calibrated"
         line = f"calibrated: scale {link.scale:.3g}, wider from a novelty of {link.onset:.2f}"
+        if link.bias is not None:
+            line += ", with a bias for each class"
         if link.full_share:
             line += " where the variance agrees"
         return line if link.by_output is None else f"{line}, with a width for each output"

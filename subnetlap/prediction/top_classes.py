@@ -11,6 +11,7 @@ from ..decisions.scores import MARGIN, top_margin
 from ..errors import SubnetlapError, UnsupportedModelError
 from ..jacobians.directions import Directions
 from ..likelihoods.links.base import Fields
+from ..likelihoods.links.classes import biased
 from ..likelihoods.links.quadrature import Quadrature, default_points, logit_root
 from ..likelihoods.links.softmax import entropy_of
 from ..model.layout import ABSENT, OutputLayout
@@ -34,6 +35,7 @@ class TopClasses(Basis):
     taken: int | None = None  # how many classes have a direction of their own; None: all, in order
     # (examples, positions, k + 1), on plain Laplace's probabilities and then its information
     correction: Tensor | None = None
+    bias: Tensor | None = None  # the calibrated link's, which decides the classes' order
 
     @classmethod
     def of(
@@ -54,6 +56,10 @@ class TopClasses(Basis):
             )
         keeps = room.takes(len(group.batch), _blocks_of_top(layout, k))
         basis = cls(group, layout, k, quadrature, keeps)
+        if predictor.calibration is not None and predictor.uses_calibrated_link(wanted):
+            bias = predictor.calibration.adjustment.bias
+            if bias is not None:  # the link's variance is still that of the network's own top
+                return replace(basis, bias=bias)
         # The top directions depend on f, but an engine takes them as constants.
         if group.session.differentiable:
             return basis
@@ -88,8 +94,10 @@ class TopClasses(Basis):
 
     def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
         layout = self.group.layout
-        logits, classes = chunk.f.topk(self.k, dim=2)
-        top_covariance = self._narrowed(chunk.f, covariance)
+        ranked = chunk.f if self.bias is None else biased(chunk.f, self.bias, layout)
+        classes = ranked.topk(self.k, dim=2).indices
+        logits = chunk.f.gather(2, classes)
+        top_covariance = self._narrowed(ranked, covariance)
         shape = (len(logits), *layout.position_shape)
         if linked is not None:
             probs = layout.fold(linked["probs"]).gather(2, classes)

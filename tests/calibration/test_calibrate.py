@@ -86,7 +86,7 @@ def test_the_link_is_the_documented_formula(classes, tmp_path):
             covariance[i, i] + covariance[j, j] - 2 * covariance[i, j]
             for i, j in torch.combinations(top)
         ]
-        scale, alarm = found["scale"], (2 * (plain.novelty[row] - found["onset"])).sigmoid()
+        scale, alarm = found["scale"], 1.5 * (2 * (plain.novelty[row] - found["onset"])).sigmoid()
         heat = (1 + math.pi / 8 * scale**2 * torch.stack(gaps).mean()).sqrt() * (1 + alarm)
         expected = (1 - alarm / 4) * (scale * f / heat).softmax(dim=0) + alarm / 4 / classes
         assert torch.allclose(prediction.probs[row], expected)

@@ -69,9 +69,9 @@ def test_a_few_ridges_give_the_choice_that_all_would(likelihood, monkeypatch):
         return choice
 
     monkeypatch.setattr(Search, "widest", counting)
-    quick = laplace.calibrate([(x[40:], y[40:])])
+    quick = laplace.calibrate([(x[40:], y[40:])], tolerance=0.02)
     monkeypatch.setattr("subnetlap.calibration.search._STRIDE", 1)
-    thorough = laplace.calibrate([(x[40:], y[40:])])
+    thorough = laplace.calibrate([(x[40:], y[40:])], tolerance=0.02)
     assert quick.prior_precision == thorough.prior_precision
     assert tried[0] <= 19 < max(tried)
 

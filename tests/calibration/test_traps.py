@@ -60,6 +60,29 @@ def test_a_raw_unix_time_makes_it_no_surer_than_a_large_feature(name, last):
     assert huge.entropy.min() > 0.3
 
 
+def test_flawless_rows_leave_a_calibrated_model_as_it_is():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 3).double().requires_grad_(False)
+    model.weight *= 100
+    x = normal(8000, 4)
+    truth = model(x).softmax(dim=1)
+    assert 0.98 < truth.amax(dim=1).mean() < 0.995
+    laplace = sl.fit(model, [(x[:300], truth[:300])], "classification")
+    probs = laplace.calibrate([(x[300:500], truth[300:500].argmax(dim=1))]).predict(x[500:]).probs
+    found, best = (-(truth[500:] * p.log()).sum(dim=1).mean() for p in (probs, truth[500:]))
+    assert found < 1.25 * best
+
+
+def test_a_timid_model_is_still_sharpened():
+    model = mlp()
+    train, held, ((x, y),) = (
+        [(x, targets(8 * model(x), "classification", seed=seed + 1))]
+        for seed, x in enumerate(normal(3, 400, 4))
+    )
+    found = sl.metrics.nll(sl.fit(model, train, "classification").calibrate(held).predict(x), y)
+    assert found < sl.metrics.nll((8 * model(x).detach()).softmax(dim=1), y) + 0.04
+
+
 def test_the_data_of_the_fit_is_noticed():
     model = mlp()
     train = labelled(model, "classification", 60, 0)

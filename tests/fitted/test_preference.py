@@ -85,6 +85,20 @@ def test_tuning_calibration_and_evaluation_take_pairs(tmp_path):
     assert calibrated.sample_outputs(first[:3], 4).shape == (4, 3, 1)
 
 
+@pytest.mark.parametrize("structure", ["full", "kron"])
+def test_a_calibrated_comparison_is_symmetric(structure):
+    def pairs(seed):
+        """The first is always the one preferred, as such data is usually stored."""
+        return [((normal(60, 2, 3, seed=seed), normal(60, 5, 3, seed=seed + 1)), torch.zeros(60))]
+
+    laplace = sl.fit(MODEL, pairs(2), "preference", structure=structure).calibrate(pairs(4))
+    forwards, backwards = laplace.compare(FIRST, SECOND), laplace.compare(SECOND, FIRST)
+    assert_matches(forwards.probs, backwards.probs.flip(1))
+    assert_matches(forwards.novelty, backwards.novelty)
+    with pytest.raises(sl.SubnetlapError, match="bias=True is for"):
+        laplace.calibrate(pairs(4), bias=True)
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

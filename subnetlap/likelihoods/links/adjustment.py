@@ -25,6 +25,7 @@ class Adjustment:
     full_share: float = 0.0
     # (2, *shape): factors on each real output's epistemic and noise variance.
     by_output: Tensor | None = None
+    bias: Tensor | None = None  # (classes,), added to the logits before all else
 
     def alarm(self, novelty: Tensor) -> Tensor:
         """How far to flatten class probabilities. It levels off, as uniform ones stay so."""
@@ -58,6 +59,9 @@ class Adjustment:
         factors = saved.tensors.get("by_output")
         if factors is not None and (factors.shape[:1] != (2,) or not _are_positive(factors)):
             raise KeyError("by_output")
+        bias = saved.tensors.get("bias")
+        if bias is not None and (bias.ndim != 1 or not len(bias)):
+            raise KeyError("bias")
         tensors = {name: tensor.to(device) for name, tensor in saved.tensors.items()}
         return cls(**numbers, **tensors)  # type: ignore[arg-type]
 
@@ -70,12 +74,15 @@ class Allowance:
     prior_share: float  # of the tolerance, for a wider prior; novelty gets the rest
     lowest_onset: float | None  # None where the likelihood has nothing to scale or widen
     most_share: float | None = None  # of the best NLL, that the default tolerance may be
+    strength: float = 1.0  # of the widening, unless shifted data sets it
 
 
 def _are_positive(values: Tensor) -> bool:
     return values.numel() > 0 and bool(values.min() > 0)
 
 
-FOR_CLASSES = Allowance(tolerance=0.008, prior_share=0.15, lowest_onset=0.0, most_share=0.1)
+FOR_CLASSES = Allowance(
+    tolerance=0.008, prior_share=0.15, lowest_onset=0.0, most_share=0.1, strength=1.5
+)
 FOR_REAL_TARGETS = Allowance(tolerance=0.05, prior_share=0.7, lowest_onset=2.0)
 FOR_PRIOR_ALONE = Allowance(tolerance=0.02, prior_share=1.0, lowest_onset=None)

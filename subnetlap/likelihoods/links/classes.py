@@ -33,7 +33,7 @@ class ClassLink(Link, ABC):
     allowance = FOR_CLASSES
 
     @abstractmethod
-    def _as_logits(self, values: Tensor) -> Tensor:
+    def as_logits(self, values: Tensor) -> Tensor:
         """Outputs, or their variances, (..., width) -> (..., C)."""
 
     @abstractmethod
@@ -57,7 +57,7 @@ class ClassLink(Link, ABC):
         outputs = f + changes
         if mirror:  # a mirrored draw is free, and cancels the first-order error
             outputs = torch.cat([outputs, f - changes])
-        log_probs = self._as_logits(outputs).log_softmax(dim=3)
+        log_probs = self.as_logits(outputs).log_softmax(dim=3)
         return {"probs": log_probs.exp(), "entropy": entropy_of(log_probs)}
 
     def from_moments(
@@ -68,7 +68,7 @@ class ClassLink(Link, ABC):
         return _class_fields(log_probs, information, layout)
 
     def without_variance(self, f: Tensor, layout: OutputLayout) -> Fields:
-        return {"logits": self._as_logits(f)}
+        return {"logits": self.as_logits(f)}
 
     def log_predictive(
         self, f: Tensor, covariance: Tensor, y: Tensor, quadrature: Quadrature
@@ -83,8 +83,10 @@ class ClassLink(Link, ABC):
     def calibrated(
         self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, layout: OutputLayout
     ) -> Fields:
+        if by.bias is not None:
+            f = biased(f, by.bias, layout)
         log_probs = self.tempered(f, spread, novelty, by)
-        certain = (by.scale * self._as_logits(f)).log_softmax(dim=2)
+        certain = (by.scale * self.as_logits(f)).log_softmax(dim=2)
         information = (entropy_of(log_probs) - entropy_of(certain)).clamp(min=0)
         return _class_fields(log_probs, information, layout)
 
@@ -101,7 +103,7 @@ class ClassLink(Link, ABC):
 
     def tempered(self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment) -> Tensor:
         """The calibrated log-probabilities (batch, positions, C), in the network's own order."""
-        logits = self._as_logits(f)
+        logits = self.as_logits(f)
         alarm = by.alarm(novelty)
         heat = (1 + math.pi / 8 * by.scale**2 * spread[..., 0].clamp(min=0)).sqrt() * (1 + alarm)
         top = logits.detach().topk(min(2, logits.shape[2]), dim=2).values
@@ -116,14 +118,19 @@ class ClassLink(Link, ABC):
         shares = (uniform / self._count(possible).clamp(min=1)).log()
         return (log_probs + (-uniform).log1p()).logaddexp(shares.where(possible, -1e30))
 
+    def shares(self, f: Tensor, y: Tensor) -> Tensor:
+        """Folded targets as each class's share, (batch, positions, C); zeros where ignored."""
+        if y.is_floating_point():
+            return y
+        return (y.unsqueeze(2) == torch.arange(f.shape[2], device=y.device)).to(f.dtype)
+
     def smoothed_labels(self, f: Tensor, y: Tensor, scale: float, share: float) -> Tensor:
-        if not y.is_floating_point():
-            y = (y.unsqueeze(2) == torch.arange(f.shape[2], device=y.device)).to(f.dtype)
-        predicted = (scale * self._as_logits(f)).softmax(dim=2)
+        y = self.shares(f, y)
+        predicted = (scale * self.as_logits(f)).softmax(dim=2)
         return y.lerp(predicted * y.sum(dim=2, keepdim=True), share)
 
     def output_features(self, f: Tensor) -> tuple[Tensor, Tensor]:
-        likeliest, variance = likeliest_and_variance(self._as_logits(f))
+        likeliest, variance = likeliest_and_variance(self.as_logits(f))
         return likeliest, (variance + _VARIANCE_FLOOR).log() / 2
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
@@ -138,7 +145,7 @@ class ClassLink(Link, ABC):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The logits (n, C) at all positions, their root (n, C, D), and points (D, count)."""
         root = self._logit_root(covariance.flatten(0, -3), quadrature)
-        return self._as_logits(f.flatten(0, 1)), root, quadrature.points(root.shape[2], f.device)
+        return self.as_logits(f.flatten(0, 1)), root, quadrature.points(root.shape[2], f.device)
 
     def _average(
         self, f: Tensor, covariance: Tensor, quadrature: Quadrature, entropy: bool
@@ -149,7 +156,7 @@ class ClassLink(Link, ABC):
         log_probs, expected_entropy = average_softmax(logits, root, points, entropy)
         information = (entropy_of(log_probs) - expected_entropy).clamp(min=0)
         if quadrature.name == "probit":
-            log_probs = probit(logits, self._as_logits(covariance.diagonal(dim1=1, dim2=2)))
+            log_probs = probit(logits, self.as_logits(covariance.diagonal(dim1=1, dim2=2)))
         elif quadrature.name == "bridge":
             refuse_bridge(logits)
             log_probs = bridge(logits, covariance)
@@ -182,7 +189,7 @@ class SoftmaxLink(ClassLink):
         classes = classes.unsqueeze(2).expand_as(contrasts)
         return f.new_zeros(*classes.shape[:3], f.shape[2]).scatter_(3, classes, contrasts)
 
-    def _as_logits(self, values: Tensor) -> Tensor:
+    def as_logits(self, values: Tensor) -> Tensor:
         return values
 
     def _as_outputs(self, log_probs: Tensor) -> Tensor:
@@ -195,7 +202,7 @@ class SoftmaxLink(ClassLink):
 class SigmoidLink(ClassLink):
     """For one output at each position, which is the logit of yes against no."""
 
-    def _as_logits(self, values: Tensor) -> Tensor:
+    def as_logits(self, values: Tensor) -> Tensor:
         return torch.cat([values, torch.zeros_like(values)], dim=-1)
 
     def _as_outputs(self, log_probs: Tensor) -> Tensor:
@@ -205,7 +212,19 @@ class SigmoidLink(ClassLink):
         if quadrature.name == "bridge":
             raise SubnetlapError('link="bridge" needs a softmax; use the default link.')
         least = 1e-30 if torch.compiler.is_compiling() else 1e-300  # ONNX may round it to float32
-        return self._as_logits(covariance[:, 0].clamp(min=least).sqrt()).unsqueeze(2)
+        return self.as_logits(covariance[:, 0].clamp(min=least).sqrt()).unsqueeze(2)
+
+
+def biased(f: Tensor, bias: Tensor, layout: OutputLayout) -> Tensor:
+    """Folded outputs plus a bias for each class; or for sigmoids, for the last axis or for all."""
+    count = bias.shape[0]
+    size = layout.width if layout.axis else (1, *layout.shape)[-1]
+    if count not in (1, size):
+        raise SubnetlapError(
+            f"calibrate fitted a bias for {count} classes, but these outputs have {size}; "
+            "calibrate on data of this form, or without bias=True."
+        )
+    return (f.reshape(f.shape[0], -1, count) + bias.to(f.device)).reshape_as(f)
 
 
 def _masked_gap(lead: Tensor) -> Tensor:
