@@ -51,7 +51,7 @@ class SingleOutput(Fitted):
     ) -> Self:
         """With a `level`, the prior is not searched for: another view's calibration chose it."""
         with self.session() as session:
-            groups = self.labelled(data, "Calibrate", Split.VALIDATION)
+            groups = self.calibration_groups(data)
             shifted_groups = None
             if shifted is not None:
                 shifted_groups = self.labelled(shifted, "Calibrate", Split.VALIDATION)
