@@ -34,7 +34,7 @@ class Neighbours(Score):
 class LayerDistances(Score):
     """How far the layers' inputs are from the training data's, on average. It sees corruptions.
 
-    A layer counts by its depth, as what the network has undone by then does no harm.
+    A layer counts by the square of its depth, as what the network has undone by then does no harm.
     """
 
     name = "layer_distances"
@@ -51,8 +51,8 @@ class LayerDistances(Score):
     def forward(self, features: NoveltyFeatures) -> Tensor:
         assert features.distances is not None
         by_layer = features.distances[:, :-1]
-        depths = torch.ones_like(by_layer).cumsum(dim=1)
-        return features.for_each_row((by_layer * depths).sum(dim=1) / depths.sum(dim=1))
+        weights = torch.ones_like(by_layer).cumsum(dim=1).square()
+        return features.for_each_row((by_layer * weights).sum(dim=1) / weights.sum(dim=1))
 
 
 class ActivationProfile(ProfileDistance):
