@@ -66,6 +66,7 @@ def fit(
     Args:
         data: a batch `(inputs, targets)`, a mapping with `labels` or a PyG graph; an iterable of
             batches; or a Dataset. Inputs and targets may be tensors, arrays or pandas' tables.
+            Inputs alone will do, as `Laplace.update` takes them, but then there is no evidence.
         likelihood: `"classification"`, `"regression"`, `"bernoulli"`, `"heteroscedastic"`,
             `"preference"`, `"next_token"`, or an object from or like those in
             `subnetlap.likelihoods`. For several heads, a tuple or dict of those; targets and

@@ -14,7 +14,7 @@ from ..support.torch_internals import base_of
 from .batches import Batch
 from .frames import is_table
 from .graphs import holds_tensors, is_graph, is_uncuttable, labels_in
-from .labelling import is_noise_alone
+from .labelling import Labelling
 from .reading import make_batch
 from .values import PLAIN_SEQUENCES, UserValue, axes_of, has_items, is_array, is_sequence
 
@@ -98,7 +98,20 @@ class Parser:
             return False
         return not self.has_adapter or self._model_takes(data)
 
-    def has_targets(self, item: UserValue) -> bool:
+    def is_table_with_targets(self, data: UserValue) -> bool:
+        """Whether the data is one table that the model cannot take, as with a column too many."""
+        return is_table(data) and not self.has_adapter and not self._model_takes(data)
+
+    def must_be_two_batches(self, data: UserValue) -> bool:
+        """Whether the data is two arrays of inputs, which nobody would mean as `(x, y)`."""
+        if not (has_items(data, 2) and all(map(is_array, data)) and _are_alike(data)):
+            return False
+        if were_split(data):
+            return True
+        are_unequal = isinstance(data, list) and data[0].shape[:1] != data[1].shape[:1]
+        return are_unequal and not self._is_shaped_like_its_outputs(data[0])
+
+    def has_targets(self, item: UserValue, labelling: Labelling) -> bool:
         """Whether one batch has targets. A malformed one does, as that error shows every form."""
         if self._are_arguments(item):  # or (x, y), if the model needs only x
             return len(item) == 2 and self._model_takes(item[0])
@@ -107,7 +120,7 @@ class Parser:
         if isinstance(item, Mapping):
             item = item, item.get("labels")
         if has_items(item, 2):
-            return item[1] is not None and not is_noise_alone(item[1])
+            return labelling.are_targets(item[1])
         return not (has_items(item, 1) or _is_one_argument(item))
 
     def output_shape(self, inputs: object) -> tuple[int, ...] | None:

@@ -12,7 +12,7 @@ from ..support.devices import CPU
 from .batches import TARGETS, Batch
 from .frames import require_aligned
 from .reading import labelled_batch, unlabelled_batch
-from .values import UserValue, has_items, is_array
+from .values import UserValue
 
 
 class Labelling:
@@ -38,6 +38,10 @@ class Labelling:
         """Whether the inputs of this batch can be its targets too, if it has no others."""
         return False
 
+    def are_targets(self, labels: UserValue) -> bool:
+        """Whether what a batch has in the place of its targets holds any."""
+        return labels is not None
+
     def labelled(self, item: UserValue, number: int) -> Batch:
         """Read what `adapt` gave as a batch with targets."""
         return labelled_batch(item, number)
@@ -48,12 +52,6 @@ class Labelling:
 
     def accept(self, batch: Batch, number: int) -> None:
         """Check or count a batch, once it has only the rows that count."""
-
-
-def is_noise_alone(labels: UserValue) -> bool:
-    """Whether they are `(None, noise)`, as for a batch that has a known noise and no targets."""
-    is_pair = isinstance(labels, tuple) and has_items(labels, 2)
-    return is_pair and labels[0] is None and is_array(labels[1])
 
 
 def packed_batch(inputs: object, targets: Sequence[object], number: int) -> Batch:

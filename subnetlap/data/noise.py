@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
@@ -11,7 +13,7 @@ from .batches import Batch, first_bad_row
 from .forms import were_split
 from .frames import column_names, counts_rows, is_table
 from .graphs import is_uncuttable
-from .labelling import Labelling, is_noise_alone, packed_batch, with_part
+from .labelling import Labelling, packed_batch, with_packed, with_part
 from .reading import labelled_batch
 from .values import UserValue, as_pair, axes_of, has_items, is_array, without
 
@@ -54,6 +56,9 @@ class NoiseLabelling(Labelling):
         are_arguments = self.required and isinstance(inputs, tuple | list) and type(data) is tuple
         return are_keywords or are_arguments or is_uncuttable(inputs)
 
+    def are_targets(self, labels: UserValue) -> bool:
+        return labels is not None and not _is_noise_alone(labels)
+
     def labelled(self, item: UserValue, number: int) -> Batch:
         item = as_pair(item)
         if self.listed is not None:
@@ -71,11 +76,17 @@ class NoiseLabelling(Labelling):
 
     def without_targets(self, item: UserValue, number: int, arity: int) -> Batch:
         """A batch's own noise is kept, and holds the targets' place too."""
+        if self.listed is not None:
+            inputs = super().without_targets(item, number, arity)
+            noise = torch.as_tensor(np.asarray(self._listed_noise(len(inputs), number)))
+            return with_packed(inputs, (noise, noise))
         if isinstance(item, Mapping):
             item = item, item.get("labels")
-        if has_items(item, 2) and is_noise_alone(item[1]):
+        if has_items(item, 2) and _is_noise_alone(item[1]):
             inputs, (_, noise) = item
             return packed_batch(inputs, (noise, noise), number)
+        if self.required:
+            raise SubnetlapError(f"Batch {number} has no noise. {_FORMS} Targets may be None.")
         return super().without_targets(item, number, arity)
 
     def accept(self, batch: Batch, number: int) -> None:
@@ -120,6 +131,12 @@ def require_fixed_order(data: object) -> None:
             "noise_std has a value for each example, but the loader changes their order. Turn "
             f"shuffle off, or let the batches carry the noise. {_FORMS}"
         )
+
+
+def _is_noise_alone(labels: UserValue) -> bool:
+    """Whether they are `(None, noise)`, as for a batch that has a known noise and no targets."""
+    is_pair = isinstance(labels, tuple) and has_items(labels, 2)
+    return is_pair and labels[0] is None and is_array(labels[1])
 
 
 def _has_noise(item: UserValue) -> bool:

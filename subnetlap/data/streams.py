@@ -86,33 +86,36 @@ class Stream:
             batches = (batch.map(Tensor.detach) for batch in batches)
         return self._groups(batches, caption, allow_empty=False, is_single=single is not None)
 
-    def has_targets(self) -> bool | None:
+    def has_targets(self, is_first: bool = False) -> bool | None:
         """Whether the data has targets, by its first batch; None if it has no batch.
 
         Read it with `labelled` if so, and else with `without_targets`. Both go on from that batch.
+        The data of a first fit, `is_first`, is taken to have targets wherever that is in doubt.
         """
         labelling = self.labelling
         is_own = labelling.are_own_targets(self.data) or labelling.are_two_batches(self.data)
         if is_own and not self.parser.has_adapter:
             return True
-        if self.parser.is_bare_input(self.data):
+        if is_first and self.parser.is_table_with_targets(self.data):
+            return True  # and the error then says to part them
+        may_skip_adapter = not (is_first and self.parser.has_adapter)
+        if may_skip_adapter and self.parser.is_bare_input(self.data):
             return False
         if isinstance(self.data, Mapping) and not self.parser.has_adapter:
-            return self.parser.has_targets(self.data)
-        may_be_a_pair = not self.parser.has_adapter and not are_two_batches(self.data)
+            return self.parser.has_targets(self.data, labelling)
+        are_two = self.parser.must_be_two_batches if is_first else are_two_batches
+        may_be_a_pair = not self.parser.has_adapter and not are_two(self.data)
         items = self._items(may_be_a_pair=may_be_a_pair)
         seen = list(islice(items, 1))
         self.begun.append(chain(seen, items))
         if not seen:
             return None
         _, first = seen[0]
-        return labelling.are_own_targets(first) or self.parser.has_targets(first)
+        return labelling.are_own_targets(first) or self.parser.has_targets(first, labelling)
 
     def without_targets(self) -> Iterator[Batch]:
         """Groups of inputs to be fitted on, with a graph's training rows and any known noise."""
-        single = None
-        if not self.labelling.is_one_batch(self.data):
-            single = self.parser.one_input(self.data, refuse_doubt)
+        single = self._single_input()
         items = self._input_items(single)
         batches = starmap(self._unlabelled, items)
         return self._groups(batches, "Fit", allow_empty=True, is_single=single is not None)
@@ -121,20 +124,30 @@ class Stream:
         """The first batch's inputs, unless a look at the data would use it up."""
         if self.one_shot:
             return None
-        for number, item in self._items(may_be_a_pair=True):
+        items = self._items(may_be_a_pair=True)
+        if not self.parser.has_adapter and self.parser.is_bare_input(self.data):
+            items = self._input_items(self.data)
+        for number, item in items:
             batch = unlabelled_batch(item, number, self.parser.arity)
             if len(batch):
                 return self.model.assign_roles(batch)
         return None
 
     def look_ahead(self) -> Batch | None:
-        """The first labelled batch with examples. The next reading goes on from this one."""
-        items = self._items(may_be_a_pair=True)
+        """A fit's first batch with examples, and any targets. The next reading goes on from it."""
+        has_targets = self.has_targets(is_first=True) is not False
+        if has_targets:
+            items = self._items(may_be_a_pair=True)
+        else:
+            items = self._input_items(self._single_input())
         seen: list[tuple[int, object]] = []
         self.begun.append(chain(seen, items))
         for number, item in items:
             seen.append((number, item))
-            batch = self._labelled(item, number, Split.TRAINING)
+            if has_targets:
+                batch = self._labelled(item, number, Split.TRAINING)
+            else:
+                batch = self._unlabelled(number, item)
             if len(batch):
                 return batch
         return None
@@ -187,6 +200,12 @@ class Stream:
             return enumerate(read_as_the_user(lambda: self._open(data), self._adapted))
         return enumerate(map(self._adapted, self._open(data)))
 
+    def _single_input(self) -> object:
+        """Data without targets, if it is the input of one call; else None."""
+        if self.labelling.is_one_batch(self.data):
+            return None
+        return self.parser.one_input(self.data, refuse_doubt)
+
     def _input_items(self, single: object) -> _Items:
         """The batches of data that needs no targets, or the `single` input that it is."""
         is_mapping = isinstance(single, Mapping)
@@ -229,6 +248,7 @@ class Stream:
     def _unlabelled(self, number: int, item: object) -> Batch:
         batch = self.labelling.without_targets(item, number, self.parser.arity)
         batch = self._checked_inputs(batch)
+        self.model.note_axes(batch)
         if is_graph(item):
             rows = rows_in(item, Split.TRAINING, {(len(batch),)}, number)
             batch = batch if rows is None else batch[rows]

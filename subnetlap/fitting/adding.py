@@ -5,15 +5,13 @@ from dataclasses import dataclass, replace
 
 from ..data.batches import Batch, check_finite
 from ..data.graphs import Split
-from ..data.labelling import with_packed, with_part
 from ..data.streams import Stream, empty_data_error
 from ..errors import SubnetlapError, warn
 from ..jacobians.differentiator import Differentiator, Session
-from ..likelihoods.labels import targets_of
 from ..model.changes import IdleTensors, changes_unread
 from ..model.output_probe import OutputProbe
 from ..posterior.curvature import CurvatureSpec
-from ..posterior.linearisation import Linearisation, linearise
+from ..posterior.placeholders import with_placeholders
 from ..posterior.state import FitState
 from ..subnet import parts_of
 from ..support.ranks import Ranks
@@ -35,9 +33,9 @@ class TrainingData:
     has_targets: bool = True
 
     @classmethod
-    def of(cls, stream: Stream, ranks: Ranks) -> "TrainingData":
+    def of(cls, stream: Stream, ranks: Ranks, is_first: bool = False) -> "TrainingData":
         """Find out whether the data has targets, on which all ranks with any must agree."""
-        has_targets = ranks.together(stream.has_targets)
+        has_targets = ranks.together(lambda: stream.has_targets(is_first))
         ranks.require_same("kinds of data", "give targets on all or on none", has_targets)
         return cls(stream, has_targets=False not in ranks.gather(has_targets))
 
@@ -48,8 +46,9 @@ class TrainingData:
             return
         for batch in self.stream.without_targets():
             check_finite(batch)
-            inputs = replace(batch, targets=None)  # a known noise alone need not fit the outputs
-            yield _with_placeholders(batch, linearise(session, spec, inputs))
+            shape = session.output_shape(batch)
+            labelled, spec = with_placeholders(batch, spec, session.sandbox, shape)
+            yield labelled
 
 
 def add_data(
@@ -109,25 +108,19 @@ def _read(
     return sums, probe, idle.found()
 
 
-def _with_placeholders(batch: Batch, group: Linearisation) -> Batch:
-    labelled = group.likelihood.labels.with_placeholders(batch, group.layout)
-    if labelled is None:
-        raise SubnetlapError(
-            "This data has no targets, but the likelihood's curvature may depend on them, as it "
-            "does with class weights; pass batches (inputs, targets)."
-        )
-    if not batch.target_parts:
-        return labelled
-    noise = with_part(batch, 1)  # the examples' own
-    return with_packed(labelled, [targets_of(labelled), targets_of(noise)])
-
-
 def _without_made_up_sums(old: FitState, new: FitState) -> FitState:
     """Take back all that made-up targets added to `old`, but for the curvature and the counts."""
+    totals = replace(old.totals, examples=new.totals.examples, drawn=new.totals.drawn)
+    residual_squares = None if new.residual_squares is None else old.residual_squares
+    if not old.totals.examples:  # then the outputs' own sums are kept, as all that shows their size
+        totals = replace(new.totals, log_likelihood=0.0, squares=0.0)
+        if new.residual_squares is not None:
+            residual_squares = new.residual_squares.clone()
+            residual_squares[..., 0] = 0
     return replace(
         new,
-        totals=replace(old.totals, examples=new.totals.examples, drawn=new.totals.drawn),
-        residual_squares=None if new.residual_squares is None else old.residual_squares,
+        totals=totals,
+        residual_squares=residual_squares,
         no_evidence="its curvature counts inputs without targets, which have no likelihood",
     )
 

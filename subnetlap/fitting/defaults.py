@@ -17,6 +17,7 @@ from ..jacobians.differentiator import Differentiator
 from ..likelihoods.links.classes import ClassLink
 from ..posterior.few_examples import FEW_EXAMPLES
 from ..posterior.linearisation import linearise
+from ..posterior.placeholders import with_placeholders
 from ..select.structural import trainable_positions
 from ..structures.registry import STRUCTURES
 from ..subnet import Subnet, is_plain_float, of_tensors
@@ -85,7 +86,11 @@ class _Job:
         subnet = of_tensors(self.model, floats)
         self._whole = Differentiator(arguments.call, subnet, "auto", limit, by_layer=True)
         with self._whole.open() as session:
-            group = linearise(session, arguments.spec, batch)
+            spec = arguments.spec
+            if batch.targets is None:
+                shape = session.output_shape(batch)
+                batch, spec = with_placeholders(batch, spec, session.sandbox, shape)
+            group = linearise(session, spec, batch)
         layout = group.layout
         likelihoods = [view.likelihood for view in group.likelihood.views()] or [group.likelihood]
         if arguments.call.output.pairs:

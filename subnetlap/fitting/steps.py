@@ -38,7 +38,8 @@ def run_fit(arguments: FitArguments, ranks: Ranks) -> tuple[FitState, Differenti
     differentiator = ranks.together(
         lambda: empty.differentiator(call, arguments.engine, stream.memory_limit)
     )
-    state = add_data(empty, differentiator, TrainingData(stream), ranks)
+    data = TrainingData.of(stream, ranks, is_first=True)
+    state = add_data(empty, differentiator, data, ranks)
     state = with_typical_noise(state, stream, ranks)
     state.inputs.is_open = False
     if arguments.selector is not None or not state.curvature.describe():  # or printing it tells

@@ -32,7 +32,7 @@ def update(
 def _warn_if_mean_should_move(old: FitState, new: FitState, differentiator: Differentiator) -> None:
     """Notice new targets that a posterior around the old weights cannot account for."""
     profiles = list(differentiator.findings.profiles.values())
-    if not profiles:
+    if not profiles or not _loss(old):  # which a fit without targets never saw
         return
     _, layout = new.spec.for_outputs(tuple(profiles[-1].outputs.shape[1:]))
     old_predictions = old.totals.outputs / layout.width

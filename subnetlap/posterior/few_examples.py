@@ -5,7 +5,6 @@ and unit, in every layer, so they take the data to have settled far more weights
 """
 
 from ..errors import warn
-from ..structures.kron import Kron
 from .state import FitState
 
 FEW_EXAMPLES = 1000
@@ -15,11 +14,9 @@ _FEW_OUTPUTS = 10_000  # of all examples; with more, no exact posterior is withi
 def warn_of_few_examples(state: FitState, harm: str) -> None:
     """Warn if the posterior is such a one. `harm` says what then goes wrong in the caller's job."""
     totals = state.totals
-    if not isinstance(state.curvature, Kron):
-        return
     if totals.examples > FEW_EXAMPLES or totals.outputs > _FEW_OUTPUTS:
         return
-    units = [layer.shape.left.order for layer in state.curvature.layers]
+    units = state.curvature.rank_per_example()
     # Outputs go uncounted without targets, and then a lone layer is taken to be the last.
     has_more_units = sum(units) * totals.examples > totals.outputs and not state.no_evidence
     if len(units) > 1 or has_more_units:

@@ -121,7 +121,7 @@ class FitState:
         if self.no_evidence:
             raise SubnetlapError(
                 f"This posterior has no evidence: {self.no_evidence}. Tune on validation data, as "
-                "in tune(validation), or use the evidence before the update."
+                "in tune(validation), or give all data its targets."
             )
 
     def residuals(self, by_noise_group: bool) -> tuple[np.ndarray, np.ndarray]:

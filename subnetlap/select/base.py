@@ -11,7 +11,7 @@ from functools import cached_property, partial
 
 from torch import nn
 
-from ..data.batches import Batch
+from ..data.batches import Batch, check_finite
 from ..data.graphs import Split
 from ..data.streams import Stream, empty_data_error
 from ..data.subsample import Subsample
@@ -20,7 +20,9 @@ from ..likelihoods.registry import LikelihoodLike, resolve
 from ..model.calling import ModelCall
 from ..model.fingerprint import check_finite_weights
 from ..model.output_reader import OutputLike, OutputReader
+from ..model.sandbox import sandboxed
 from ..posterior.curvature import CurvatureSpec
+from ..posterior.placeholders import with_placeholders
 from ..subnet import Subnet, weight_count
 from ..support.lock import locked
 from ..support.memory import DEFAULT_MEMORY_LIMIT
@@ -63,6 +65,11 @@ class SelectionTask:
         """The fit's likelihood and kind of curvature."""
         return self.open_spec()
 
+    @cached_property
+    def has_targets(self) -> bool:
+        """Whether this rank's data has any. If not, those of the `subsample` are made up."""
+        return self.stream.has_targets(is_first=True) is not False
+
     @property
     def curvature_scale(self) -> float:
         """What the summed curvature is multiplied by, for the noise and the temperature."""
@@ -81,14 +88,27 @@ class SelectionTask:
 
     def _read_subsample(self) -> Subsample:
         step = self.progress.stage(_READING_PERCENT, self.stream.expected_examples())
-        quiet = replace(self.stream, progress=False)
 
         def groups() -> Iterator[Batch]:
-            for group in quiet.labelled("Sample", split=Split.TRAINING, allow_empty=True):
+            for group in self._labelled_groups():
                 yield group
                 step(len(group))
 
         return Subsample(SUBSAMPLE_EXAMPLES, self.stream.memory_limit).read(groups())
+
+    def _labelled_groups(self) -> Iterator[Batch]:
+        quiet = replace(self.stream, progress=False)
+        if self.has_targets:
+            yield from quiet.labelled("Sample", split=Split.TRAINING, allow_empty=True)
+            return
+        spec = self.spec
+        for group in quiet.without_targets():
+            check_finite(group)
+            with sandboxed(self.call) as sandbox:
+                example = group[:1].to(sandbox.device)
+                shape = self.call.shape_for(example, sandbox.run(example))
+                labelled, spec = with_placeholders(group, spec, sandbox, shape)
+            yield labelled
 
     def require_rereadable(self, reader: object) -> None:
         """Refuse to let `reader` use up data that can be read only once, if the fit needs it."""

@@ -44,6 +44,14 @@ class Swag(DataSelector):
         check_count("batch_size", self.batch_size)
         check_positive("learning_rate", self.learning_rate)
 
+    def _check(self, task: SelectionTask) -> None:
+        super()._check(task)
+        if not task.has_targets:
+            raise SubnetlapError(
+                "Swag trains on the targets, and this data has none; pass batches (inputs, "
+                "targets), or choose another selector, such as a size for Greedy."
+            )
+
     def _select(self, task: SelectionTask) -> Subnet:
         count = self._size(task.model)
         with sandboxed(task.call) as sandbox:

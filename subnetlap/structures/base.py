@@ -119,6 +119,10 @@ class Structure(ABC):
         """The names of each block's tensors and the block's form, where the forms differ."""
         return []
 
+    def rank_per_example(self) -> list[int]:
+        """For a structure that adds more than the rows' own rank, what it adds to each block."""
+        return []
+
     def independent_values(self) -> Tensor | None:
         """G's diagonal (S,) if G has no other entries."""
         return None

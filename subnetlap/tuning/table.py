@@ -23,6 +23,7 @@ from .space import DECADE, Options, Space
 # Steps of the noise that are searched, around the typical residual.
 _BELOW = 48
 _ABOVE = 24
+_UNSEEN_RESIDUALS = 1e-6  # of the outputs' squares, for a fit that saw no targets
 _COPIES = 6  # of each covariance, while it is swept and scored
 
 
@@ -151,5 +152,6 @@ class _NllTable:
     def _place(self, mean_square: float) -> int:
         """In steps of the noise: the size of these residuals or the fit's, whichever are larger."""
         totals = self.state.totals
-        typical = max(mean_square, totals.squares / totals.outputs, 1e-30)
+        squares = totals.squares or _UNSEEN_RESIDUALS * totals.output_squares
+        typical = max(mean_square, squares / totals.outputs, 1e-30)
         return round(math.log(typical) / 2 / self.step)

@@ -136,7 +136,7 @@ def test_columns_are_known_by_name():
     with refused("inputs alone"):
         laplace.predict((frame, targets))
     with refused("no targets", "drop"):
-        p.fit(frame)
+        p.fit(frame.join(targets))
     nameless = p.fit()  # which no earlier call can teach an order
     nameless.predict(frame)
     with pytest.warns(sl.SubnetlapWarning, match="another order than an earlier call"):

@@ -14,6 +14,7 @@ import subnetlap as sl
 from subnetlap.structures import factorise
 from tests.helpers.operations import unwatched
 from tests.helpers.problems.labelled import convolutional, dense, normal, problem
+from tests.helpers.problems.serving import exact_route
 from tests.helpers.second_device import FIRST, NO_FLOAT64, OTHER, Meter, capacity, unordered_sums
 from tests.helpers.second_device.comparing import assert_close, assert_same_on_devices, moved
 from tests.helpers.zoo import ENGINES, seeded
@@ -44,9 +45,10 @@ def test_the_devices_refuse_and_count_what_real_ones_do():
 def test_the_closed_form_of_a_last_layer():
     def compute(p):
         laplace = p.fit(structure="full", subnet=sl.select.LastLayer())
-        variance = laplace.predict(p.x).variance
+        with exact_route():
+            variance = laplace.predict(p.x).variance
         assert "_whitener" in vars(laplace._state.covariance)
-        return [variance]
+        return [variance, laplace.predict(p.x).variance]
 
     def make():
         return nn.Sequential(nn.Linear(5, 64), nn.Tanh(), nn.Linear(64, 12))

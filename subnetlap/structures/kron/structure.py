@@ -93,6 +93,9 @@ class Kron(Layered):
     def covariance(self, scale: float, prior: PerWeight) -> KronCovariance:
         return KronCovariance(self, scale, prior)
 
+    def rank_per_example(self) -> list[int]:
+        return [layer.shape.left.order for layer in self.layers]
+
     # Finding the layers
 
     @cached_property
