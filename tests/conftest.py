@@ -1,5 +1,6 @@
 import gc
 import inspect
+import multiprocessing
 import os
 
 # The models are tiny, and threads that wait for a busy core slow them down many times over. NumPy
@@ -32,6 +33,11 @@ def pytest_configure(config):
     gc.set_threshold(50_000)  # importing the model libraries makes millions of objects
     config.addinivalue_line("markers", "second_device: runs in a process that has a second device")
     config.addinivalue_line("markers", "covering(times): each value of a parameter runs so often")
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        # Importing takes longer than the work of the tests' own processes, so they share it.
+        multiprocessing.set_forkserver_preload(
+            ["pytest", "scipy.stats", "subnetlap", "torch._dynamo"]
+        )
     config.add_cleanup(WORKER.close)
     if config.getoption("--device").startswith("second"):
         second_device.install()

@@ -287,8 +287,6 @@ def run_rank(rank, folder):
 def results(tmp_path_factory):
     """A function from a scenario's name to each rank's summary, or the message of its error."""
     folder, context = tmp_path_factory.mktemp("ranks"), multiprocessing.get_context("forkserver")
-    # Importing takes longer than all the scenarios, so the ranks share one import.
-    context.set_forkserver_preload(["pytest", "scipy.stats", "subnetlap", "torch._dynamo"])
     workers = [context.Process(target=run_rank, args=(rank, folder)) for rank in range(RANKS)]
     deadline = time.monotonic() + TIMEOUT_SECONDS
     try:

@@ -40,6 +40,7 @@ def check(laplace, x, kind=None):
     assert_same(module(x.clone().requires_grad_()), wanted)
 
 
+@pytest.mark.covering(3)
 @pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.parametrize("step", [1, 2], ids=["whole", "part"])
 @pytest.mark.parametrize("structure", STRUCTURES)
@@ -60,6 +61,7 @@ def test_the_variance_of_linear_regression():
     torch.testing.assert_close(found["total_variance"][:, 0], wanted + 0.25)
 
 
+@pytest.mark.covering(3)
 @pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.parametrize("shape", [(4,), (3, 4)], ids=["flat", "sequence"])
 @pytest.mark.parametrize("likelihood", ["regression", "bernoulli", "heteroscedastic"])

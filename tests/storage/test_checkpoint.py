@@ -2,9 +2,9 @@
 
 import copy
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -64,6 +64,7 @@ def assert_same(actual, expected, x):
             assert_matches(getattr(actual, name), getattr(expected, name))
 
 
+@pytest.mark.covering(2)
 @every_structure
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_round_trip_then_tune_and_update(name, structure, path, device):
@@ -240,27 +241,26 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(step, problem, path,
     assert list(path.parent.iterdir()) == [path]
 
 
-KILLED_SAVE = """
-import resource, signal, sys
-import subnetlap as sl
-from tests.data.make_v1 import formula_problem
+def save_until_killed(path):
+    import resource
 
-laplace = sl.load("tests/data/posterior-v1-full.safetensors", formula_problem().model)
-# The kernel now ends this process in the middle of any write that passes 1,000 bytes.
-signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-laplace.save(sys.argv[1])
-"""
+    old_file = Path(__file__).parents[1] / "data" / "posterior-v1-full.safetensors"
+    laplace = sl.load(old_file, formula_problem().model)
+    # The kernel now ends this process in the middle of any write that passes 1,000 bytes.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    laplace.save(path)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX resource limits")
 def test_a_killed_save_leaves_the_old_file(problem, path):
     problem.fit("diag").save(path)
     old = path.read_bytes()
-    command = [sys.executable, "-c", KILLED_SAVE, str(path)]
-    child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=120)
-    assert child.returncode == -signal.SIGXFSZ, child.stderr
+    child = multiprocessing.get_context("forkserver").Process(target=save_until_killed, args=[path])
+    child.start()
+    child.join(120)
+    assert child.exitcode == -signal.SIGXFSZ
     assert len(list(path.parent.iterdir())) > 1  # so it had begun to write
     assert path.read_bytes() == old
     problem.fit("full").save(path)

@@ -25,6 +25,7 @@ def test_diag_is_the_diagonal_of_the_ggn(device, likelihood, size):
     p.assert_predicted(laplace.predict(p.x), diagonal.diag())
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("likelihood", ["classification", "regression"])
 @pytest.mark.parametrize("structure", ["full", "gram", "diag", "auto"])
 @pytest.mark.parametrize("size", [20, None], ids=["some", "all"])

@@ -46,6 +46,7 @@ def assert_same(gram, full, x):
     assert_matches(gram.sample(5, seed=1), full.sample(5, seed=1), 1e-7)
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("prior", PRIORS)
 @pytest.mark.parametrize("subnet", SUBNETS)
 @pytest.mark.parametrize("likelihood", ["classification", "regression"])
@@ -84,6 +85,7 @@ def test_batches_of_several_shapes(device):
     assert_matches(*(each.predict(x, joint=True).joint_covariance for each in (gram, full)), 1e-7)
 
 
+@pytest.mark.covering(3)
 @pytest.mark.filterwarnings("ignore:.*at the edge")
 @pytest.mark.parametrize("validate", [False, True])
 @pytest.mark.parametrize("subnet", ["shuffled", "factored", "fewer weights than rows"])

@@ -37,6 +37,7 @@ def problem(likelihood="classification", device="cpu", examples=11):
     return model.to(device), x, y, Poisson() if likelihood == "custom" else likelihood
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("curvature", ["ggn", "mc", "ef"])
 @pytest.mark.parametrize(
     "name", ["classification", "bernoulli", "regression", "heteroscedastic", "custom"]

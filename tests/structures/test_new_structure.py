@@ -108,4 +108,6 @@ def fit_on_one_rank(rank, folder):
 
 @pytest.mark.skipif(sys.platform == "win32" or not dist.is_available(), reason="needs gloo")
 def test_two_ranks_get_the_posterior_of_one_process(tmp_path):
-    torch.multiprocessing.spawn(fit_on_one_rank, (tmp_path,), nprocs=2)
+    torch.multiprocessing.start_processes(
+        fit_on_one_rank, (tmp_path,), 2, start_method="forkserver"
+    )
