@@ -256,7 +256,8 @@ class Laplace:
             shifted: labelled examples like those expected in use. The NLL is then minimised on
                 both kinds alike, and `tolerance` binds only if it is given.
             tolerance: the NLL on `data`, in nats for each position, that may be given up for
-                caution elsewhere. By default 0.008 for classes, and 0.05 for real targets.
+                caution elsewhere. By default 0.008 for classes, and for real targets 0.05 each
+                for the prior and the widening, if the variance calls for them.
             bias: whether to fit a bias for each class too, which undoes training with class
                 weights or on resampled data. `data` must have the class shares expected in use.
 
