@@ -15,7 +15,7 @@ from ..novelty.features import NoveltyFeatures, is_flat
 from ..prediction.drawn.examples import NOTE
 from ..support.devices import send, to_float64
 from ..support.reservoir import Table
-from .search import Observations, Positions
+from .positions import Observations, Positions
 from .strategy import REFERENCE, WEAK
 
 # The search takes at most this many positions, and fewer of many classes, to bound its time.

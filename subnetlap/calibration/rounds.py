@@ -27,6 +27,7 @@ from ..prediction.drawn.ridges import Round, at_ridge, first_ridge, next_ridge
 from ..prediction.predictor import Measurement, Wanted
 from ..support import budget
 from ..support.devices import CPU
+from ..support.forecast import paced
 from ..support.pieces import slices
 from ..support.reservoir import TableSample
 from .positions import Observations, Positions
@@ -83,7 +84,7 @@ class Rounds(Strategy[AnnotatedBatch]):
     def score(self, calibration: Calibration, held: _Inputs, into: HeldBackScores) -> Tensor:
         predictor = replace(self.predictor, calibration=calibration)
         terms = torch.zeros(2, dtype=torch.float64, device=CPU)
-        for group, fields in predictor.predict(held.batches, Wanted(for_scoring=True)):
+        for group, fields in predictor.predict(paced(held.batches), Wanted(for_scoring=True)):
             fields["novelty"] = fields["novelty"].to(predictor.session.dtype)
             for row, y in enumerate(group.y.split(1)):  # scoring takes copies of the probabilities
                 one = {name: values[row : row + 1] for name, values in fields.items()}
@@ -136,7 +137,8 @@ class Rounds(Strategy[AnnotatedBatch]):
         sample = TableSample(_LINK_TARGETS, most_bytes)
         terms = torch.zeros(2, dtype=torch.float64, device=CPU)
         seen = 0
-        for measurement in self.predictor.measure(examples.batches, terms.new_tensor(ridges)):
+        groups = paced(examples.batches)
+        for measurement in self.predictor.measure(groups, terms.new_tensor(ridges)):
             group = measurement.group
             sample.add(self._columns(measurement, seen))
             seen += len(group.batch)

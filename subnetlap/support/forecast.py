@@ -107,8 +107,7 @@ class _Forecast:
             elif pace and loop.unit and loop.units > 1:
                 counts.insert(0, f"{loop.units:,.0f} {loop.unit}")
         if open_ended and (elapsed > _PATIENCE or elapsed + left > _LONG):
-            cost = f"{open_ended}, and the data does not say how many there are"
-            self.warn(f"{cost}. It may take over a minute")
+            self.warn(f"{open_ended}, and the data does not say how many there are")
         elif elapsed + left > _LONG and left > _STEADY:
             reason = f", for {' times '.join(counts)}" if counts else ""
             self.warn(f"about {_in_words(elapsed + left)}{reason}")
