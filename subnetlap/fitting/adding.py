@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..data.batches import Batch, check_finite
 from ..data.graphs import Split
+from ..data.seen import Hasher
 from ..data.streams import Stream, empty_data_error
 from ..errors import SubnetlapError, warn
 from ..jacobians.differentiator import Differentiator, Session
@@ -61,7 +63,9 @@ def add_data(
             'fit with curvature="ggn" or "mc".'
         )
     require_same_posterior(old, ranks)
-    sums, output_probe, idle = ranks.together(lambda: _read(old, differentiator, data, ranks.rank))
+    hasher = Hasher(data.has_targets, old.likelihood.labels.ignore_index)
+    read = partial(_read, old, differentiator, data, hasher, ranks.rank)
+    sums, output_probe, idle = ranks.together(read)
     merge_sums(sums, ranks)
     if sums.totals.examples == old.totals.examples:
         raise empty_data_error()
@@ -75,6 +79,7 @@ def add_data(
         arity=sums.arity,
         residual_squares=sums.residual_squares,
         output_probe=output_probe,
+        seen=sum(ranks.gather(hasher.seen()), old.seen),
         fingerprint=old.fingerprint.with_idle(frozenset.intersection(*ranks.gather(idle))),
         activations=sums.watch.merged(ranks),
     )
@@ -83,7 +88,7 @@ def add_data(
 
 
 def _read(
-    state: FitState, differentiator: Differentiator, data: TrainingData, rank: int
+    state: FitState, differentiator: Differentiator, data: TrainingData, hasher: Hasher, rank: int
 ) -> tuple[Accumulator, OutputProbe | None, frozenset[str]]:
     """Pass over this rank's data. Returns its sums, the output probe, and the idle tensors.
 
@@ -101,7 +106,10 @@ def _read(
         idle = IdleTensors(session.sandbox, candidates, [part.position for part in session.parts])
         if probe is not None:
             probe.check(session.sandbox)
-        sums.read(session, data.read(session, state.spec), data.stream.expected_examples() or 0)
+        groups = data.read(session, state.spec)
+        if state.spec.clip is None:  # with it, nothing of a single example is kept
+            groups = hasher.reading(groups)
+        sums.read(session, groups, data.stream.expected_examples() or 0)
         if is_first and sums.sketch is not None:
             rounding = max(each.rounding for each in differentiator.findings.profiles.values())
             probe = OutputProbe.of(session.sandbox, sums.sketch, rounding)
