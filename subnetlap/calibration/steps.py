@@ -116,7 +116,9 @@ def _scores_with_margins(
 
 
 def _warn_of_training_data(state: FitState, evidence_terms: Tensor) -> None:
-    """The plain network's log-likelihood tells the fit's data from any other."""
+    """Without hashes of the fit's examples, the network's log-likelihood still tells its data."""
+    if state.seen.samples:
+        return
     fitted = state.totals.log_likelihood, state.totals.squares
     pairs = zip(evidence_terms.tolist(), fitted, strict=True)
     if all(math.isclose(here, in_fit, rel_tol=1e-5) for here, in_fit in pairs):

@@ -1,4 +1,4 @@
-"""`calibrate` notices examples that the posterior has seen, and is not fooled by natural repeats."""
+"""`calibrate` notices examples that the posterior has seen, and no natural repeats."""
 
 import re
 import warnings
@@ -45,7 +45,9 @@ def test_any_overlap_with_the_fit_or_an_update_is_noticed_after_loading(tmp_path
 
 def test_heads_give_one_warning():
     likelihood = {"label": "classification", "box": "regression"}
-    laplace = sl.fit(Detector(), (X[:30], {"label": Y[:30], "box": X[:30, :2]}), likelihood, range(6))
+    laplace = sl.fit(
+        Detector(), (X[:30], {"label": Y[:30], "box": X[:30, :2]}), likelihood, range(6)
+    )
     held = X[20:40], {"label": Y[20:40], "box": X[20:40, :2]}
     assert reused(lambda: laplace.calibrate(held)) == 50
 
