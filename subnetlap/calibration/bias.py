@@ -18,6 +18,7 @@ from ..support.devices import CPU, to_float64
 _MOST_LOGITS = 2**21  # that the biases are fitted on
 _DEVIATIONS = (0.0, 0.1, 0.3, 1.0, 3.0)  # of the biases' prior; the evidence picks one
 _COMMON_DEVIATION = 3.0  # of what all biases share, which only a sigmoid feels
+_MOST_POSITIONS = 256  # of one example, roughly, that the warning reads
 # A warning takes both: so many standard errors, and so large a factor on a class's odds.
 _SIGNIFICANT = 4.5
 _LARGE = 1.6
@@ -46,7 +47,7 @@ def takes_bias(likelihood: FoldedLikelihood) -> bool:
 def fit_bias(
     likelihood: FoldedLikelihood, outputs: Sequence[Outputs], layouts: Sequence[OutputLayout]
 ) -> Tensor:
-    """The `Adjustment.bias` for these outputs, each part of which has its layout.
+    """The `Adjustment.bias`, on the CPU, for these outputs, each part of which has its layout.
 
     It is fitted together with a scale. Its prior keeps classes with few examples from chance.
     """
@@ -55,15 +56,16 @@ def fit_bias(
     fits = [_most_probable(rows, count, deviation) for deviation in _DEVIATIONS]
     _, bias = max(fits, key=lambda fit: fit[0])
     if layouts[0].axis is None and (bias == bias[0]).all():
-        bias = bias[:1]  # which suits outputs of any shape
-    return bias.to(outputs[0][0].device)
+        return bias[:1]  # which suits outputs of any shape
+    return bias
 
 
 def warn_of_bias(likelihood: FoldedLikelihood, outputs: Iterable[Outputs], scale: float) -> None:
     """Warn if a class's mean probability at the best `scale` is clearly far from its share."""
     sums = []
     for f, y in outputs:
-        logits, shares = _logits_and_shares(likelihood, f, y)
+        step = 1 + 2 * (f.shape[1] // (2 * _MOST_POSITIONS))  # odd, unlike an image's width
+        logits, shares = _logits_and_shares(likelihood, f[:, ::step], y[:, ::step])
         probs = (scale * logits).softmax(dim=2) * shares.sum(dim=2, keepdim=True)
         # An example's positions err together, so the examples are what is counted.
         squares = (shares - probs).sum(dim=1).square().sum(dim=0)

@@ -87,7 +87,8 @@ class Sweep(Strategy[Measured]):
         state = self.predictor.state
         if self.fits_bias:
             layouts = [part.layout for part in tuning.parts]
-            self._bias = fit_bias(state.likelihood, list(self.outputs(tuning)), layouts)
+            bias = fit_bias(state.likelihood, list(self.outputs(tuning)), layouts)
+            self._bias = send(bias, state.covariance.device)
         link = self._tune_link(tuning.parts, shifted_parts, self._searched)
         level = self._ridges[self._searched][link.ridge] * state.scale_at(link.noise)
         calibration = Calibration(

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import subnetlap as sl
+from tests.helpers.problems import labelled
+from tests.helpers.second_device.comparing import assert_same_on_devices
 from tests.helpers.zoo.case import Net
 
 OFFSETS = {"classification": [-1.0, 0.0, 2.0], "bernoulli": [math.log(20), 0.0, 2.0]}
@@ -123,6 +125,15 @@ def test_of_several_heads_those_with_classes_take_it():
     x = torch.randn(50, 4)
     probs = laplace.calibrate(data(600), bias=True).predict(x)["a"].probs
     assert (probs - problem.truth(x)).abs().mean() < 0.05
+
+
+@pytest.mark.second_device
+def test_it_is_the_same_on_other_devices():
+    def compute(p):
+        held_out = [(-p.x, p.y * (p.y < 2))]  # where the last class is rarer
+        return [p.fit(structure="diag").calibrate(held_out, bias=True).predict(p.x).probs]
+
+    assert_same_on_devices(compute, labelled.dense(examples=30))
 
 
 def test_refusals():
