@@ -57,7 +57,8 @@ class Reference(Constants):
 
     def _directions(self, embeddings: Tensor) -> Tensor:
         whitened = to_float64(embeddings).to(self.means.device) @ self.embedding_whitener
-        return whitened / (whitened.square().sum(dim=1, keepdim=True) + 1e-30).sqrt()
+        # A floor, and no small term, which ONNX's optimiser would drop as a zero.
+        return whitened / whitened.square().sum(dim=1, keepdim=True).clamp(min=1e-30).sqrt()
 
 
 def _means_and_whiteners(watched: WatchedLayers, moments: Tensor) -> tuple[Tensor, Tensor]:

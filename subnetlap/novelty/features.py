@@ -1,5 +1,6 @@
 """What a pass shows of an input, with one row for each number in `Prediction.novelty`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -126,7 +127,8 @@ def share_of_prior(spread: Tensor, prior_spread: Tensor, layout: OutputLayout) -
 def _log_traces(spreads: Tensor, layout: OutputLayout) -> Tensor:
     """(R, batch, positions, g, g) -> (n, R)."""
     traces = spreads.diagonal(dim1=3, dim2=4).sum(dim=3).movedim(0, 2)
-    return _per_novelty(traces, layout).clamp(min=_TINY).log()
+    logs = _per_novelty(traces, layout).clamp(min=_TINY).log()
+    return logs.clamp(min=math.log(_TINY))  # ONNX rounds the first bound to float32, and so to 0
 
 
 def _per_novelty(values: Tensor, layout: OutputLayout) -> Tensor:

@@ -16,6 +16,10 @@ def test_decisions_and_reports():
         prediction = laplace.predict(p.x)
         decisions = prediction.prediction_set(0.8), prediction.accepted(0.99)
         decisions = *decisions, prediction.novelty_p_value
+        served = laplace.to_module(0.6, 0.99, by_class=True, allow_empty=False)(
+            p.x.to(prediction.mean.device)
+        )
+        decisions = *decisions, *list(served.values())[-3:]
         assert {each.device for each in decisions} == {prediction.mean.device}
         reports = [each.evaluate(p.batches(), unfamiliar=3 * p.x) for each in (fitted, laplace)]
         nll = [list(each.scores["nll"].values()) for each in reports]

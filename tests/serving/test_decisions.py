@@ -5,13 +5,14 @@ from functools import cache
 
 import pytest
 import torch
+from torch import nn
 
 import subnetlap as sl
 from subnetlap.decisions.held_back import held_back
 from tests.helpers.problems.decisions import TASKS
 from tests.helpers.problems.exporting import exported, under_onnxruntime
 from tests.helpers.problems.fitted_heads import BOTH, MODEL, sample
-from tests.helpers.problems.serving import Net, fitted, head
+from tests.helpers.problems.serving import fitted
 from tests.pinned.kept import KEPT, path_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -37,7 +38,7 @@ def assert_decided_as(answer, prediction, level, risk=None, **options):
         wanted["low"], wanted["high"] = prediction.interval(level, conformal=True)
     assert list(answer)[-4:] == ["novelty", *wanted]
     for name, values in wanted.items():
-        torch.testing.assert_close(answer[name], values, rtol=1e-4, atol=1e-4, equal_nan=True)
+        torch.testing.assert_close(answer[name], values, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["tags", "labels", "binary", "heteroscedastic"])
@@ -61,16 +62,17 @@ def test_the_onnx_file_decides_as_predict_does(tmp_path):
     assert 0.3 < onnx(x)["accepted"].float().mean() < 0.9
 
 
-def test_an_exported_program_has_each_outputs_interval_only_at_the_calibrated_length():
-    torch.manual_seed(0)
-    model, x = Net(2), torch.randn(80, 3, 4)
-    laplace = fitted(model, x, "regression", head(model), calibrated=True)
-    program = exported(laplace.to_module(level=0.8), (x[:4],)).module()
+def test_the_onnx_file_gives_intervals_at_any_length_and_without_any_variance(tmp_path):
+    x = torch.randn(80, 3, 4)
+    laplace = fitted(nn.Linear(4, 2, bias=False), x, "regression", calibrated=True)
+    module = laplace.to_module(level=0.8)
+    onnx = under_onnxruntime(exported(module, (x[:4],)), list(module(x)), tmp_path)
+    x[0, 1] = 0
     for inputs in x, x[:1, :2]:
         prediction = laplace.predict(inputs)
-        assert_decided_as(program(inputs), prediction, level=0.8)
-        factors = (program(inputs)["high"] - prediction.mean) / prediction.total_variance.sqrt()
-        assert (factors[0].std() > 0.01) == (inputs is x)
+        assert_decided_as(onnx(inputs), prediction, level=0.8)
+        factors = (onnx(inputs)["high"] - prediction.mean) / prediction.total_variance.sqrt()
+        assert (factors[0].std() > 0.01) == (inputs is x)  # each output's own only at that length
 
 
 @pytest.mark.parametrize("name", ["classes", "regression"])
