@@ -99,6 +99,8 @@ class Calibration:
         link = Adjustment.restore(Saved(header, saved.under(_LINK).tensors), state.curvature.device)
         weak, reference = header["ridges"]
         novelty = Novelty.restore(saved, state.curvature.device)
+        if ("reads_variance" in header) != ("full_share" in header):  # version 2 has neither
+            raise KeyError("calibration")
         reads_variance = header.get("reads_variance", True)
         if not reads_variance and (state.activations is None or novelty.reads_variances):
             raise KeyError("reads_variance")

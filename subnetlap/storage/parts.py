@@ -238,7 +238,9 @@ def _write_calibration(calibration: AnyCalibration | None) -> Part:
 def _read_calibration(saved: Saved, state: FitState) -> AnyCalibration | None:
     if "views" in saved.header:
         return ViewCalibrations.restore(saved, state)
-    return Calibration.restore(saved, state) if "calibration" in saved.header else None
+    # Any trace of one counts, so that a file which has lost the rest is refused.
+    is_calibrated = "calibration" in saved.header or "held_back" in saved.header
+    return Calibration.restore(saved, state) if is_calibrated else None
 
 
 # What only an update sets

@@ -138,6 +138,8 @@ def table(name, change):
         ("classes", lambda header, tensors: tensors.pop("held_back.misfit")),
         ("classes", lambda header, tensors: header["held_back"]["tables"].remove("novelty")),
         ("classes", lambda header, tensors: header["calibration"].update(rival_scale=-1)),
+        ("classes", lambda header, tensors: header.pop("calibration")),
+        ("regression", lambda header, tensors: header["calibration"].pop("full_share")),
         ("classes", table("held_back.wrong", lambda wrong: wrong[:3])),
         ("classes", table("held_back.wrong", lambda wrong: wrong / 2)),
         ("classes", table("held_back.class", lambda classes: classes - 1)),
