@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from .data.batches import check_finite, first_bad_row
+from .data.frames import column_names
 from .data.streams import nonempty
 from .errors import SubnetlapError, check_positive
 from .jacobians.differentiator import Differentiator
 from .jacobians.planning.plan import Plan
 from .likelihoods.registry import LikelihoodLike, resolve
 from .model.calling import ModelCall
+from .model.columns import by_target_columns, targets_name
 from .model.output_reader import OutputLike, OutputReader
 from .posterior.curvature import CurvatureSpec, clip_factors
 from .posterior.linearisation import linearise
@@ -58,6 +60,7 @@ def per_example(
     """
     subnet = Subnet.whole(model) if subnet is None else bind(subnet, model)
     resolved = resolve(likelihood)
+    noise_std = by_target_columns(noise_std, {targets_name(0): column_names(y)})
     noisy = resolved.with_noise(resolved.noise.given(noise_std))
     call = noisy.labels.configure(ModelCall(model, output=OutputReader.of(output)))
     batch = call.labelling.labelled(call.labelling.adapt((x, y), 0), 0)

@@ -96,8 +96,8 @@ def lone_graph(call: Arguments) -> Graph | None:
 
 
 def is_taken_apart(value: object, parameters: Sequence[Parameter]) -> bool:
-    """Whether it is a graph, and a forward with these parameters begins with its attribute."""
-    return is_graph(value) and bool(_named_attributes(value, parameters[:1]))
+    """Whether it is a graph, and a forward with these parameters begins with its attributes."""
+    return is_graph(value) and len(_named_attributes(value, parameters[:2])) == 2
 
 
 def as_arguments(graph: Graph, parameters: Sequence[Parameter]) -> Arguments:

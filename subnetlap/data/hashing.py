@@ -53,7 +53,7 @@ def _without_padding(values: Tensor, mask: object) -> Tensor:
     if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.shape != values.shape[:2]:
         return values
     is_padding, order = (mask.to(values.device) == 0).byte().sort(dim=1, stable=True)
-    by_token = values.reshape(*mask.shape, -1)
+    by_token = values.reshape(*mask.shape, values.shape[2:].numel())
     moved = by_token.gather(1, order.unsqueeze(2).expand_as(by_token))
     return moved.masked_fill(is_padding.bool().unsqueeze(2), 0)
 
@@ -85,7 +85,8 @@ def _sums(values: Tensor) -> Tensor:
     if not values.is_floating_point() and not values.is_complex():
         values = values.int()
     zeros = torch.zeros(len(values), dtype=torch.long, device=values.device)
-    blocks = enumerate(block_sums(values.detach().reshape(len(values), values[0].numel())))
+    rows = values.detach().resolve_conj().resolve_neg().reshape(len(values), values[0].numel())
+    blocks = enumerate(block_sums(rows))
     return sum(((2 * place + 1) * block for place, block in blocks), zeros)
 
 

@@ -82,7 +82,7 @@ def by_target_columns(
 ) -> PandasValue:
     """A Series with a value for each column of the targets, in their order; else `values`."""
     wanted = orders.get(targets_name(part))
-    if wanted is None or not is_table(values) or values.shape != (len(wanted),):
+    if not wanted or not is_table(values) or values.shape != (len(wanted),):
         return values
     labels = tuple(map(str, values.index))
     if set(labels) != set(wanted) and (_only_count(labels) or _only_count(wanted)):

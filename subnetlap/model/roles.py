@@ -14,7 +14,14 @@ from torch import Tensor
 
 from ..data.batches import UNCOUNTED, Batch, Hints, TokenAxes
 from ..data.forms import ModelAnswers
-from ..data.graphs import as_arguments, attribute, is_uncuttable, lone_graph, seed_rows
+from ..data.graphs import (
+    as_arguments,
+    attribute,
+    is_taken_apart,
+    is_uncuttable,
+    lone_graph,
+    seed_rows,
+)
 from ..data.padding import MASK
 from ..data.values import length_of
 from ..errors import SubnetlapError, UnsupportedModelError
@@ -180,6 +187,12 @@ class Examiner(ModelAnswers):
         if not batch.is_whole:
             batch = batch.as_whole()
         graph_numbers = seeds = None
+        args, _ = batch.arguments()
+        if len(args) > 1 and is_taken_apart(args[0], self.signature.named):
+            raise SubnetlapError(
+                "This looks like one batch (graph, targets). Pass the graph alone, or a list of "
+                "such batches."
+            )
         graph = lone_graph(batch.arguments())
         if graph is not None:
             graph_numbers = attribute(graph, "batch")

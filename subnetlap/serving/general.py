@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch
+from ..data.seen import SeenExamples
 from ..data.values import UserValue
 from ..errors import SubnetlapError
 from ..fitted import Fitted
@@ -81,6 +82,7 @@ class GeneralModule(ServedModule):
 
     def get_extra_state(self) -> Tensor:
         state = replace(self.fitted.state, fingerprint=self._fingerprint, output_probe=None)
+        state = replace(state, seen=SeenExamples())  # a module never calibrates
         contents = checkpoint.to_bytes(state, self.fitted.calibration)
         return torch.frombuffer(bytearray(contents), dtype=torch.uint8)
 

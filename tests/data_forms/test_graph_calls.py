@@ -6,6 +6,7 @@ from torch import nn
 
 import subnetlap as sl
 from tests.helpers import oracle
+from tests.helpers.checks import refused
 from tests.helpers.problems.heads import quiet, with_prior
 from tests.helpers.problems.posterior import normal, seeded
 
@@ -48,3 +49,5 @@ def test_a_graph_with_its_labels_is_not_two_arguments():
     laplace = sl.fit(model, (graph, LABELS), "classification", sl.select.LastLayer())
     assert laplace.subnet.counts == {"head.weight": 9, "head.bias": 3}
     oracle.assert_matches(laplace.predict([(graph, LABELS)]).mean, model(graph.x, EDGES))
+    with refused("the graph alone"):
+        laplace.predict((graph, LABELS))

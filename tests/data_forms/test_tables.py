@@ -2,6 +2,7 @@
 
 import re
 from collections import namedtuple
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -181,6 +182,8 @@ def test_a_series_of_noises_goes_by_the_targets_columns(with_heads):
     assert (doubled[1] if with_heads else doubled).tolist() == pytest.approx([1, 6])
     with refused(r"index \['v', 'w'\]", r"columns \['u', 'v'\]"):
         fit(noise.rename({"u": "w"}))
+    gradients = partial(sl.gradients.per_example, p.model, p.x, targets, "regression")
+    assert torch.equal(gradients(noise_std=noise), gradients(noise_std=[0.5, 3.0]))
 
 
 def test_an_index_that_is_not_aligned(p):

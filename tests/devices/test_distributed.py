@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 import subnetlap as sl
+from subnetlap.laplace import fitted_of
 from subnetlap.support import ranks
 from tests.helpers import state
 from tests.helpers.oracle import assert_matches
@@ -256,6 +257,7 @@ def summary(laplace):
     prediction = prediction[0] if isinstance(prediction, tuple) else prediction
     return {
         "facts": (laplace.structure, laplace.examples, laplace.subnet.indices.tolist()),
+        "seen": {name: t.tolist() for name, t in fitted_of(laplace).state.seen.saved().items()},
         "precision": laplace.precision(),
         "evidence": laplace.log_evidence(),
         "mean": prediction.mean,
@@ -309,6 +311,7 @@ def results(tmp_path_factory):
 def assert_same(actual, expected):
     assert isinstance(actual, dict), actual
     assert actual["facts"] == expected["facts"]
+    assert actual["seen"] == expected["seen"]
     for name in "precision", "evidence", "covariance":
         assert_matches(actual[name], expected[name])
 

@@ -1,6 +1,7 @@
 """Outputs that run over the input's tokens give the same numbers at any padding."""
 
 import functools
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.helpers.checks import refused
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.heads import everything, quiet, with_prior
 from tests.helpers.problems.posterior import normal, seeded
+from tests.helpers.second_device.comparing import assert_same_on_devices
 
 pytestmark = quiet
 
@@ -163,3 +165,20 @@ def test_batches_of_several_lengths_are_filled_up_with_nan(likelihood):
     samples = laplace.sample_outputs(data, 2, seed=0)
     assert samples[:, :2, 4:].isnan().all()
     assert_matches(samples[:, :2, :4], laplace.sample_outputs(ids[0], 2, seed=0))
+
+
+@dataclass
+class Texts:
+    model: nn.Module
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+@pytest.mark.second_device
+def test_on_another_device():
+    def compute(p):
+        x = {"input_ids": p.x, "attention_mask": p.x > 0}
+        laplace = sl.fit(p.model, [(x, p.y)], "classification", range(27, 36)).update(x)
+        return laplace.precision(), laplace.predict(x, "probit").probs
+
+    assert_same_on_devices(compute, Texts(pointer(), pad(IDS[:3], (1, 2)), PLACES[:3] + 1), True)
