@@ -118,6 +118,7 @@ def as_tensor(value):
     return torch.as_tensor(value, dtype=torch.float64)
 
 
+@pytest.mark.covering(2)
 @every_curvature
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_each_likelihood_and_curvature(name, curvature, device):
@@ -162,6 +163,7 @@ def test_validation_data_is_read_once_and_training_data_never(name, device):
     assert one_shot.prior_precision == pytest.approx(tuned.prior_precision, rel=1e-5)
 
 
+@pytest.mark.covering(3)
 @pytest.mark.parametrize("validate", [False, True])
 @pytest.mark.parametrize("name", ["classification", "regression"])
 @pytest.mark.parametrize("bounds, edge", [((1e-3, 0.1), 0.1), ((100, 1e4), 100), ((50, 50.1), 50)])

@@ -162,6 +162,7 @@ def test_bounds_and_a_kept_noise(structure):
         assert dense.at(loss, tuned) <= dense.lowest(loss, noise=0.4, **options) + 1e-4
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("structure", ["diag", "kron"])
 @pytest.mark.parametrize("name", ["classification", "regression"])
 def test_large_posteriors_take_a_table_and_still_come_close(name, structure, monkeypatch):
@@ -222,12 +223,14 @@ def test_data_is_read_once_and_the_model_runs_a_fixed_number_of_times():
 def test_data_beyond_the_limit_never_ends_worse():
     other = mlp(outputs=2)
     other[0].weight.data += 0.3 * normal(6, 4, seed=7)
-    x = normal(350, 4, seed=8)
+    x = normal(100, 4, seed=8)
     y, laplace = (
         labels(other(x), "classification", 9),
         fit("classification", "diag", memory_limit=2**17),
     )
-    tuned, common = (laplace.tune([(x, y)], separately=each) for each in (True, False))
+    with pytest.warns(sl.SubnetlapWarning, match="Only .* examples fit in memory_limit"):
+        tuned = laplace.tune([(x, y)], separately=True)
+    common = laplace.tune([(x, y)])
     assert validation_nll(tuned, x, y) <= validation_nll(common, x, y) + 1e-12
 
 
@@ -260,6 +263,7 @@ def test_stored_rows_keep_their_outputs_when_they_become_a_matrix():
     assert_like_a_fresh_fit(tuned, "regression", "full", data)
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("structure", ["gram", "kron"])
 @pytest.mark.parametrize("noise, shape", [(1.0, (2,)), ([[1.0], [2.0], [1.0]], (3, 1))])
 def test_a_noise_for_each_channel_of_a_sequence(noise, shape, structure):
