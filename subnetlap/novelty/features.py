@@ -126,8 +126,11 @@ def share_of_prior(spread: Tensor, prior_spread: Tensor, layout: OutputLayout) -
 
 def _log_traces(spreads: Tensor, layout: OutputLayout) -> Tensor:
     """(R, batch, positions, g, g) -> (n, R)."""
-    traces = spreads.diagonal(dim1=3, dim2=4).sum(dim=3).movedim(0, 2)
-    logs = _per_novelty(traces, layout).clamp(min=_TINY).log()
+    if spreads.shape[3] == 1:
+        traces = spreads[..., 0, 0]  # by `diagonal`, torch 2.11 exports only batches of 3 or more
+    else:
+        traces = spreads.diagonal(dim1=3, dim2=4).sum(dim=3)
+    logs = _per_novelty(traces.movedim(0, 2), layout).clamp(min=_TINY).log()
     return logs.clamp(min=math.log(_TINY))  # ONNX rounds the first bound to float32, and so to 0
 
 
