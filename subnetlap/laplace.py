@@ -188,15 +188,25 @@ class Laplace:
             return self._fitted.sample_weights(check_count("n", n), seed)
 
     def sample_outputs(
-        self, x: Inputs | Data, n: int, *, linearised: bool = True, seed: Seed = None
+        self,
+        x: Inputs | Data,
+        n: int,
+        *,
+        linearised: bool = True,
+        seed: Seed = None,
+        differentiable: bool = False,
     ) -> Tensor:
         """(n, *f.shape): each draw is one function, so it is consistent across the examples.
+
+        `differentiable` keeps the graph from `x`, beyond any memory limit. An integer `seed` gives
+        the same functions at any `x`, so a draw can be optimised.
 
         >>> laplace.sample_outputs(x[:5], 100, seed=0).shape
         torch.Size([100, 5, 3])
         """
+        how = replace(_sampling(n, linearised, seed), differentiable=bool(differentiable))
         with forecasting("sample_outputs", partial(cheaper.sample, self._state)):
-            return self._fitted.sample_functions(x, _sampling(n, linearised, seed))
+            return self._fitted.sample_functions(x, how)
 
     def sample_targets(
         self, x: Inputs | Data, n: int, *, linearised: bool = True, seed: Seed = None

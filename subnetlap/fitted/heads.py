@@ -77,7 +77,8 @@ class Heads(Joined):
             return view.sample_functions(self._for_view(index, replay), for_head)
 
         views = self.views()
-        with own_modes(), self._replaying(self.inputs(x, "Sample")) as (replay, _):
+        groups = self.inputs(x, "Sample", how.differentiable)
+        with own_modes(), self._replaying(groups) as (replay, _):
             return self.form.build(self._each_head(views, sample))
 
     def calibrate(self, data: Data, shifted: Data | None, options: Options) -> Self:

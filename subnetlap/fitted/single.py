@@ -39,8 +39,9 @@ class SingleOutput(Fitted):
             return predict_generated(session, self.state, self.calibration, groups, text, wanted)
 
     def sample_functions(self, x: Source, how: Sampling) -> Tensor:
-        with self.session() as session:
-            return sample_functions(session, self.state, self.inputs(x, "Sample"), how)
+        with self.session(how.differentiable) as session:
+            groups = self.inputs(x, "Sample", keep_graph=how.differentiable)
+            return sample_functions(session, self.state, groups, how)
 
     def calibrate(
         self,

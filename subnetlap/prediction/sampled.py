@@ -43,6 +43,7 @@ class Sampling:
     linearised: bool
     weights_seed: int
     targets_seed: int | None = None  # None leaves the outputs as they are
+    differentiable: bool = False  # in the inputs
 
 
 def predict_from_samples(
@@ -166,6 +167,8 @@ class _Sampler:
             centre = session.moved(batch, f) if self.linearised else f
             chunks.append((batch, f, new(examples, examples.without_padding(centre))))
         for offsets in self.offsets:
+            if session.differentiable and not self.offsets.are_kept:
+                offsets = offsets.clone()  # the graph outlasts the block
             for batch, f, reader in paced(chunks):
                 for changes in self._changes(batch, f, offsets, route, width):
                     reader.add(changes)

@@ -18,6 +18,7 @@ from ...support.forecast import paced
 from ..directions import Directions
 from ..rows import Dense
 from .functional import run_with, selected_values, traceable
+from .plain_norms import PLAIN_NORMS
 
 # From a torch function and its arguments, to the function that is to run in its place.
 Substitute = Callable[[TorchFunction, Args, Kwargs], TorchFunction]
@@ -47,7 +48,8 @@ def forward_mode(
 ) -> tuple[Tensor, Tensor]:
     """The outputs (batch, ...) and J·t (n, batch, ...), for one (n, count) tangent per part."""
     values = tuple(value.clone() for value in selected_values(sandbox, parts))
-    handler = partial(_as_in_reverse_mode, substitute)
+    keeps_graph = any(tensor.requires_grad for tensor in batch.tensors)
+    handler = partial(_as_in_reverse_mode, substitute, keeps_graph)
 
     def model(*entries: Tensor) -> Tensor:
         return run_with(sandbox, batch, parts, entries, handler)
@@ -62,11 +64,17 @@ def forward_mode(
 
 
 def _as_in_reverse_mode(
-    substitute: Substitute | None, func: TorchFunction, args: Args, kwargs: Kwargs
+    substitute: Substitute | None,
+    keeps_graph: bool,
+    func: TorchFunction,
+    args: Args,
+    kwargs: Kwargs,
 ) -> Any:
     """Forward mode ignores two things that stop a gradient: no_grad, and a padding row."""
     if substitute is not None:
         func = substitute(func, args, kwargs)
+    if keeps_graph:
+        func = PLAIN_NORMS.get(func, func)
     result = traceable(func, args, kwargs)
     if func is F.embedding and kwargs.get("padding_idx") is not None:
         padding = args[0] == kwargs["padding_idx"] % len(args[1])
