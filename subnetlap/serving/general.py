@@ -29,7 +29,7 @@ from ..storage import checkpoint
 from ..support.devices import CPU
 from ..support.lock import locked
 from ..support.modes import own_modes
-from ..support.torch_internals import tree_flatten
+from ..support.torch_internals import compiler_is_loaded, tree_flatten
 from .base import READ_FIELDS, ServedModule
 from .checks import first_tensor, replaced_layers_error, require_examples
 from .copying import require_no_use_of
@@ -66,7 +66,7 @@ class GeneralModule(ServedModule):
                 f"This module cannot be exported or traced, as {self.reason}. Fit a last layer, or "
                 "calibrate and call to_module(backward=False)."
             )
-        if torch.compiler.is_compiling():
+        if compiler_is_loaded():  # it may have given up on this frame, and still take later ones
             return torch.compiler.disable(self._predict)(args, kwargs)
         return self._predict(args, kwargs)
 
