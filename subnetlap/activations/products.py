@@ -53,10 +53,10 @@ class Product(NamedTuple):
         convolve: Callable[..., Tensor] = _CONVOLUTIONS[self.name]
         return convolve(inputs, kernel, bias, **self.options)
 
-    def rows(self) -> Tensor:
-        """The inputs as (positions of all examples, inputs), in the order of `MatrixForm`."""
+    def by_position(self) -> Tensor:
+        """The inputs as (..., inputs), with the last axis in the order of `MatrixForm`."""
         if not self.is_convolution:
-            return self.inputs.reshape(-1, self.inputs.shape[-1])
+            return self.inputs
         channels, *kernel = self.weight.shape[1:]
         width = self.weight.numel() // self.weight.shape[0]
         patches = self.inputs
@@ -64,7 +64,7 @@ class Product(NamedTuple):
             eye = torch.eye(width, dtype=patches.dtype, device=patches.device)
             picks = eye.view(width, *kernel, channels).movedim(-1, 1)
             patches = self.convolved(patches, picks, bias=None)
-        return patches.movedim(1, -1).reshape(-1, width)
+        return patches.movedim(1, -1)
 
 
 def name_of(func: TorchFunction) -> str:

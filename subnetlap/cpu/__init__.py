@@ -2,7 +2,7 @@
 
 convolutions  a convolution on a tiny map as one matrix
 wide_linear   a wide Linear layer, whose backward pass skips the positions with no cotangent
-few_classes   a softmax over a few classes at many positions
+few_classes   reductions over a few classes at many positions
 products      matrix products through oneDNN
 pages         tables of zeros that take memory only where they are written to
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..cpu import few_classes
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..model.layout import OutputLayout
@@ -48,7 +49,7 @@ class CategoricalLikelihood(FoldedLikelihood):
         return SoftmaxLink(self.log_prob)
 
     def log_prob(self, f: Tensor, y: Tensor) -> Tensor:
-        log_p = f.log_softmax(dim=2)
+        log_p = few_classes.log_softmax(f)
         if y.is_floating_point():
             return (log_p * y * self._class_weights(f)).sum(dim=(1, 2))
         chosen = log_p.gather(2, y.clamp(min=0).unsqueeze(2)).squeeze(2)

@@ -47,7 +47,11 @@ class NoveltyFeatures(NamedTuple):
             log_spreads = _per_novelty(undefined.sum(dim=2, keepdim=True), layout).expand(-1, 2)
         else:
             log_spreads = _log_traces(spreads, layout)
-        classes, outputs = likelihood.link.output_features(f)
+        has_own = distances is None or is_flat(layout) or distances.shape[1] == layout.positions
+        classes, outputs = likelihood.link.output_features(f if has_own else f[:, :1])
+        if not has_own:  # no score reads the outputs of positions that share their distances
+            classes = torch.zeros_like(classes).expand(-1, f.shape[1])
+            outputs = torch.zeros_like(outputs).expand(-1, f.shape[1], -1)
         if is_flat(layout) and layout.positions > 1:
             classes = torch.zeros_like(classes[:, 0])  # no one class stands for the example
         if layers is None or not layers.shape[1] or distances is not None:
@@ -58,7 +62,7 @@ class NoveltyFeatures(NamedTuple):
             return features
 
         rows = distances.flatten(0, 1)
-        if is_flat(layout) or distances.shape[1] == layout.positions:
+        if has_own:
             return features._replace(distances=rows)
         places = torch.arange(rows.shape[0], device=f.device)
         sharers = layout.positions // distances.shape[1]

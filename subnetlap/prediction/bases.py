@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +17,14 @@ from .predictor import CovarianceRoom
 
 _FEWER = 'Pass top_k, or link="sampled", whose cost does not grow with the number of classes.'
 _NO_COVARIANCE = 'Pass link="sampled" and covariance=False, whose cost grows only with the outputs.'
+
+
+class Evaluated(NamedTuple):
+    """What a basis reads of a chunk, where no rows were made."""
+
+    outputs: Tensor
+    f: Tensor  # those outputs, folded and in float64
+    place: slice  # of the examples in their group
 
 
 @dataclass(frozen=True, eq=False)

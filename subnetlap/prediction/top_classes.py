@@ -18,7 +18,7 @@ from ..model.layout import ABSENT, OutputLayout
 from ..posterior.linearisation import LinearChunk, Linearisation, Outputs
 from ..support.devices import to_float64
 from ..support.pieces import slices
-from .bases import Basis
+from .bases import Basis, Evaluated
 from .drawn.correction import correction_factors, with_rest
 from .predictor import CovarianceRoom, Predictor, Wanted
 
@@ -92,7 +92,9 @@ class TopClasses(Basis):
             f = f.where(f == ABSENT, -ranks)
         return self._along_contrasts(f, covariances)
 
-    def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
+    def fields(
+        self, chunk: LinearChunk | Evaluated, covariance: Tensor, linked: Fields | None
+    ) -> Fields:
         layout = self.group.layout
         ranked = chunk.f if self.bias is None else biased(chunk.f, self.bias, layout)
         classes = ranked.topk(self.k, dim=2).indices

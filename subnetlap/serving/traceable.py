@@ -82,9 +82,8 @@ class SummaryTensors(Constants):
         values = dict(zip(self.number_names, self.adjustment.numbers, strict=True))
         learnt = {name: getattr(self.adjustment, name) for name in self.tensor_names}
         adjustment = Adjustment(**{**values, **learnt})
-        return Summary(
-            self.likelihood, link, adjustment, self.novelty, self.reader, self.reads_variance
-        )
+        summary = Summary(self.likelihood, link, adjustment, self.novelty, self.reader)
+        return summary._replace(reads_variance=self.reads_variance, is_served=True)
 
 
 class TraceableModule(ServedModule):

@@ -1,9 +1,9 @@
-"""The softmax for a few classes at many positions has torch's own values."""
+"""The reductions over a few classes at many positions have torch's own values."""
 
 import pytest
 import torch
 
-from subnetlap.cpu.few_classes import log_softmax
+from subnetlap.cpu.few_classes import log_softmax, two_largest
 
 
 @pytest.mark.parametrize("shape", [(4000, 3), (4000, 1, 3), (2, 2000, 3)])
@@ -16,3 +16,4 @@ def test_in_any_layout(shape, classes_first):
     found = log_softmax(logits)
     assert found.stride(-1) > 1
     torch.testing.assert_close(found, logits.log_softmax(dim=-1))
+    assert torch.equal(torch.cat(two_largest(logits), dim=-1), logits.topk(2).values)

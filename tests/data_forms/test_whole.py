@@ -308,7 +308,7 @@ def test_mistakes_name_the_cure():
     with pytest.raises(RuntimeError, match="12x2"):  # the model's own error, on all the nodes
         p.fit(((x[:, :2], *edges), p.y))
     with refused("no labels in .y"):
-        p.fit(path(3))
+        p.fit().calibrate(path(3))
     with refused("'adjacency'", "adapter"):
         sl.fit(Adjacent(3, 3), p.inputs, "classification")
     with refused("inputs alone"):

@@ -30,7 +30,7 @@ def likeliest_and_variance(logits: Tensor) -> tuple[Tensor, Tensor]:
     count = (~absent).to(logits.dtype).sum(dim=2, keepdim=True)
     mean = logits.masked_fill(absent, 0).sum(dim=2, keepdim=True) / count.clamp(min=1)
     squares = (logits - mean).masked_fill(absent, 0).square().sum(dim=2, keepdim=True)
-    likeliest = logits.argmax(dim=2, keepdim=True)
+    likeliest = logits.max(dim=2, keepdim=True).indices  # quicker than argmax across strides
     skipped = absent & (torch.arange(logits.shape[2], device=logits.device) < likeliest)
     return likeliest[..., 0] - skipped.long().sum(dim=2), squares / (count - 1).clamp(min=1)
 

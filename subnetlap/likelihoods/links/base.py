@@ -101,6 +101,12 @@ class Link:
         """The calibrated counterpart of `predict`."""
         return {}
 
+    def served(
+        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, layout: OutputLayout
+    ) -> Fields:
+        """At least those of the `calibrated` fields that a module gives."""
+        return self.calibrated(f, spread, novelty, by, layout)
+
     def calibrated_log_prob(
         self,
         f: Tensor,

@@ -8,6 +8,7 @@ import torch
 from scipy.linalg import helmert
 from torch import Tensor
 
+from ...cpu import few_classes
 from ...errors import SubnetlapError
 from ...model.layout import OutputLayout
 from ...support.devices import send
@@ -86,9 +87,17 @@ class ClassLink(Link, ABC):
         if by.bias is not None:
             f = biased(f, by.bias, layout)
         log_probs = self.tempered(f, spread, novelty, by)
-        certain = (by.scale * self.as_logits(f)).log_softmax(dim=2)
+        certain = few_classes.log_softmax(by.scale * self.as_logits(f))
         information = (entropy_of(log_probs) - entropy_of(certain)).clamp(min=0)
         return _class_fields(log_probs, information, layout)
+
+    def served(
+        self, f: Tensor, spread: Tensor, novelty: Tensor, by: Adjustment, layout: OutputLayout
+    ) -> Fields:
+        if by.bias is not None:
+            f = biased(f, by.bias, layout)
+        log_probs = self.tempered(f, spread, novelty, by)
+        return {"probs": layout.unfold(log_probs[..., : layout.width].exp())}
 
     def calibrated_log_prob(
         self,
@@ -106,15 +115,15 @@ class ClassLink(Link, ABC):
         logits = self.as_logits(f)
         alarm = by.alarm(novelty)
         heat = (1 + math.pi / 8 * by.scale**2 * spread[..., 0].clamp(min=0)).sqrt() * (1 + alarm)
-        top = logits.detach().topk(min(2, logits.shape[2]), dim=2).values
-        lead = top[..., :1] - top[..., -1:]
+        largest, second = few_classes.two_largest(logits.detach())
+        lead = largest - second
         heat = heat.minimum(_MOST_HEAT * (lead / _SAFE_LEAD).clamp(min=1))
         log_probs = self._log_softmax(logits * (by.scale / heat))
         if not by.strength:
             return log_probs
         # No temperature bounds the loss of a logit that is far off. A uniform share does.
         uniform = (alarm / 4).clamp(1e-300, _MOST_UNIFORM)
-        possible = logits > top[..., :1] - _masked_gap(lead)
+        possible = logits > largest - _masked_gap(lead)
         shares = (uniform / self._count(possible).clamp(min=1)).log()
         return (log_probs + (-uniform).log1p()).logaddexp(shares.where(possible, -1e30))
 
@@ -135,7 +144,7 @@ class ClassLink(Link, ABC):
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
         """This and `_count` differ where a logit stands for several classes."""
-        return logits.log_softmax(dim=2)
+        return few_classes.log_softmax(logits)
 
     def _count(self, among: Tensor) -> Tensor:
         return among.sum(dim=2, keepdim=True)

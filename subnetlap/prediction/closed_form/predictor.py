@@ -27,7 +27,7 @@ from ...subnet import parts_of
 from ...support import budget
 from ...support.devices import is_out_of_memory, to_float64
 from ...support.forecast import pacing
-from ..bases import AllOutputs
+from ..bases import AllOutputs, Evaluated
 from ..exact import ExactPredictor
 from ..predictor import CovarianceRoom, Measurement, Predicted, Wanted
 from ..top_classes import TopClasses
@@ -40,6 +40,7 @@ from .tail import LastLayerPass, NotLastLayer
 
 _BYTES_FOR_EACH_OUTPUT = 256  # its fields, and what the link makes on the way to them
 _MOST_FACTORISED = 1024  # of a matrix that only the closed form needs, which takes under a second
+_MOST_CONDITION = 1e10  # beyond it, only the exact predictor repairs variances that cancel
 
 Outcome = TypeVar("Outcome")
 Result = TypeVar("Result", Predicted, Measurement)
@@ -67,14 +68,6 @@ class _Pass(NamedTuple):
     @property
     def outputs(self) -> Tensor:
         return self.shown.trace.tensor
-
-
-class Evaluated(NamedTuple):
-    """What a basis reads of a chunk, where no rows were made."""
-
-    outputs: Tensor
-    f: Tensor  # those outputs, folded and in float64
-    place: slice  # of the examples in their group
 
 
 class _Task(NamedTuple, Generic[Result]):
@@ -150,7 +143,7 @@ class ClosedFormPredictor(ExactPredictor):
 
     def _spec(self, priors: Priors | None) -> FormSpec:
         most_bytes = budget.WEIGHT_COPIES.of(self.session.memory_limit)  # as no engine runs
-        return FormSpec(priors, torch.float64, most_bytes, most_factorised=_MOST_FACTORISED)
+        return FormSpec(priors, torch.float64, most_bytes, _MOST_FACTORISED, _MOST_CONDITION)
 
     def _find(
         self,
@@ -271,7 +264,7 @@ class ClosedFormPredictor(ExactPredictor):
         linked = None
         if self.uses_calibrated_link(wanted):
             linked = summary.linked(f, moments, novelty, layout)
-        fields = basis.fields(Evaluated(made.outputs, f, place), covariances[0], linked)  # type: ignore[arg-type]
+        fields = basis.fields(Evaluated(made.outputs, f, place), covariances[0], linked)
         return Predicted(chunk, {**fields, "novelty": novelty})
 
     def _measured(self, chunk: Linearisation, _: slice, made: _Pass) -> Measurement:

@@ -35,6 +35,7 @@ class Summary(NamedTuple):
     novelty: Novelty | None
     reader: LastLayerReader | None = None  # None if the last layer is not in the posterior
     reads_variance: bool = True  # whether the calibrated link does
+    is_served: bool = False  # by a module, which gives fewer fields
 
     def fields(
         self,
@@ -106,7 +107,8 @@ class Summary(NamedTuple):
             if not self.reads_variance:
                 spread = torch.zeros_like(spread)
             by_position = novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)
-            return self.link.calibrated(f, spread, by_position, self.by, layout)
+            link = self.link.served if self.is_served else self.link.calibrated
+            return link(f, spread, by_position, self.by, layout)
         if moments.covariance is not None:
             return self.link.predict(f, moments.covariance, layout, self.by)
         if layout.width == 1:

@@ -23,7 +23,7 @@ class NotLastLayer(UnsupportedModelError):
 class LastLayerPass(NamedTuple):
     """What a forward pass showed of its last layer."""
 
-    rows: Tensor  # its inputs as `Product.rows`, each followed by a 1
+    rows: Tensor  # (positions of all examples, inputs + 1): its inputs, and then a 1
     trace: Trace  # of the outputs
 
 
@@ -109,7 +109,8 @@ class Tail:
         if not bias_fits or _among([product.inputs], selected):
             return False
         self.product = product
-        self._rows = torch.constant_pad_nd(product.rows(), (0, 1), 1.0)  # which is also a copy
+        padded = torch.constant_pad_nd(product.by_position(), (0, 1), 1.0)  # which is also a copy
+        self._rows = padded.reshape(-1, padded.shape[-1])
         self._traces = [Trace.of_results(result, self._rows, 1 if product.is_convolution else -1)]
         self._derived = [result]
         return True

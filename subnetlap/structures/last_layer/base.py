@@ -75,6 +75,7 @@ class FormSpec:
     dtype: torch.dtype  # of the model's Jacobians
     most_bytes: float = math.inf  # of its tables
     most_factorised: float = math.inf  # the order of a matrix that nothing else has to factorise
+    most_condition: float = math.inf  # of a precision in data space, whose variances cancel
     reads: Reads = Reads.EVERYTHING
 
 

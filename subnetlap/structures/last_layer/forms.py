@@ -55,6 +55,9 @@ def _of_full(covariance: FullCovariance, layer: LastLayer, spec: FormSpec) -> Cl
 def _of_gram(covariance: GramCovariance, layer: LastLayer, spec: FormSpec) -> ClosedForm:
     size = covariance.curvature.size
     rows = covariance.curvature.kept_rows
+    ridge = spec.priors[0][0] if spec.priors else covariance.ridge
+    if float(covariance.curvature.traces().sum()) > spec.most_condition * ridge:
+        raise TooLargeError("The prior is too weak for the last layer's closed form.")
     if size <= _FEW_WEIGHTS or rows > size:
         return _dense_form(covariance, layer, spec)
     _require_room(rows * size, spec)
