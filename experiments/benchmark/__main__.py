@@ -4,8 +4,9 @@
 
 Each row prints a Markdown table and writes OUT/benchmark-ROW.json. Every contender runs in a fresh
 process, is warmed up, and counts with its fastest of three runs (two, if they are long); the rows
-greedy, gram, large and memory run once. Peak memory is above the process with its model and data.
-A row fails if its contenders' results differ. Run it on an otherwise idle machine.
+greedy, gram, large, memory and default-* run once. Peak memory is above the process with its model
+and data, but in default-* that of the whole process. A row fails if its contenders' results differ.
+Run it on an otherwise idle machine.
 
 To judge a change, run with `--ours-only --out before`, and then `--ours-only --baseline before`.
 """
@@ -17,13 +18,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from experiments.benchmark import absolute, gradients, gramian, kronecker, scaling, serving, versus
+from experiments.benchmark import (
+    absolute,
+    default,
+    gradients,
+    gramian,
+    kronecker,
+    scaling,
+    serving,
+    versus,
+)
 from experiments.benchmark.measure import Options
 from experiments.benchmark.processes import ContenderError, preload
 from experiments.benchmark.report import MismatchError, Report, machine
 from experiments.benchmark.versus_cases import CASES
 
 ROWS: dict[str, Callable[[Options], Report]] = {
+    **{name: partial(default.row, case) for name, case in default.CASES.items()},
     **{name: partial(versus.row, case) for name, case in CASES.items()},
     **{name: partial(kronecker.row, case) for name, case in kronecker.CASES.items()},
     "greedy": absolute.greedy,
@@ -43,14 +54,16 @@ SLOW_IMPORTS = {
     "torch._dynamo": set(ROWS),
     "torchvision": {
         *("resnet", "resnet-224", "last-block", "last-layer", "memory", "kron-resnet"),
-        *("serve-resnet", "serve-imagenet"),
+        *("serve-resnet", "serve-imagenet", "default-resnet20"),
     },
     "transformers.models.distilbert.modeling_distilbert": {
         "distilbert",
         "greedy",
         "serve-distilbert",
+        "default-distilbert",
+        "default-tagger",
     },
-    "timm": {"resnet50"},
+    "timm": {"resnet50", "default-imagenet"},
 }
 PEER_IMPORTS = {
     "laplace.curvature.backpack": {*CASES, *kronecker.CASES},

@@ -1,4 +1,4 @@
-"""What a fit with no subnet costs on real models, and how large a LoRA posterior is.
+"""What a fit of Kronecker factors costs on real models, and how large a LoRA posterior is.
 
     python -m experiments.benchmark.whole_layers --sentences FILE
 
@@ -70,7 +70,8 @@ def _cost(model: nn.Module, data: Batches, options: Options) -> str:
     meter = Meter(options)
     models.outputs(model.eval(), data[:1])
     plain, _ = meter.once(lambda: models.outputs(model, data))
-    fit, laplace = meter.once(lambda: sl.fit(model, data, "classification", progress=False))
+    settings = {"structure": "kron", "progress": False}
+    fit, laplace = meter.once(lambda: sl.fit(model, data, "classification", **settings))
     decompose, _ = meter.once(laplace.log_evidence)
     return (
         f"{laplace}\nforward {plain:.1f} s; fit {fit:.1f} s ({fit / plain:.1f} forward passes); "

@@ -120,11 +120,11 @@ class Workload:
                 config = transformers.DistilBertConfig(**options.size({}, tiny))
                 return transformers.DistilBertForSequenceClassification(config)
             case _ if options.quick:
-                return _with_statistics(_tiny_resnet(self.shape[0]), self.shape)
+                return with_statistics(_tiny_resnet(self.shape[0]), self.shape)
             case Network.RESNET18:
-                return _with_statistics(models.resnet18(self.shape[0], self.classes), self.shape)
+                return with_statistics(models.resnet18(self.shape[0], self.classes), self.shape)
             case Network.RESNET20:
-                return _with_statistics(models.resnet20(), self.shape)
+                return with_statistics(models.resnet20(), self.shape)
             case Network.RESNET50:
                 import timm
 
@@ -162,7 +162,7 @@ def _tiny_resnet(channels: int) -> nn.Module:
     return nn.Sequential(OrderedDict(layer4=stage, flatten=nn.Flatten(), fc=nn.Linear(24, 10)))
 
 
-def _with_statistics(model: nn.Module, shape: tuple[int, ...]) -> nn.Module:
+def with_statistics(model: nn.Module, shape: tuple[int, ...]) -> nn.Module:
     """Give BatchNorm real statistics: with the initial ones, it is the identity."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):

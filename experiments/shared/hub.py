@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # It takes seconds to import, and most experiments have no te
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2 = "distilbert/distilgpt2"
+TAGGER = "dslim/bert-base-NER"
 RESNET18 = "timm/resnet18.a1_in1k"
 
 

@@ -77,6 +77,28 @@ def segmenter() -> nn.Module:
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 3, 3, padding=1))
 
 
+class UNet(nn.Module):
+    """Halves an image twice and restores it: (batch, 3, h, w) -> (batch, classes, h, w)."""
+
+    def __init__(self, width: int = 16, classes: int = 5) -> None:
+        super().__init__()
+        self.top = _two_convolutions(3, width)
+        self.middle = _two_convolutions(width, 2 * width)
+        self.bottom = _two_convolutions(2 * width, 4 * width)
+        self.middle_up = _two_convolutions(6 * width, 2 * width)
+        self.top_up = _two_convolutions(3 * width, width)
+        self.head = nn.Conv2d(width, classes, 1)
+        self.halve = nn.MaxPool2d(2)
+        self.restore = nn.Upsample(scale_factor=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        top = self.top(x)
+        middle = self.middle(self.halve(top))
+        bottom = self.bottom(self.halve(middle))
+        middle = self.middle_up(torch.cat([middle, self.restore(bottom)], dim=1))
+        return self.head(self.top_up(torch.cat([top, self.restore(middle)], dim=1)))
+
+
 def resnet8() -> nn.Module:
     """Three residual blocks with BatchNorm, and 77,754 weights."""
     return _resnet(nn.Conv2d(1, 16, 3, stride=2, padding=1, bias=False), blocks=1)
@@ -110,6 +132,14 @@ def residual_block(before: int, after: int) -> nn.Module:
         projection = nn.Conv2d(before, after, 1, stride, bias=False)
         block.downsample = nn.Sequential(projection, nn.BatchNorm2d(after))
     return block
+
+
+def _two_convolutions(before: int, after: int) -> nn.Module:
+    layers = []
+    for channels in before, after:
+        convolution = nn.Conv2d(channels, after, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(after), nn.ReLU()]
+    return nn.Sequential(*layers)
 
 
 def _halving(before: int, after: int, kernel: int = 3) -> tuple[nn.Module, nn.Module]:
