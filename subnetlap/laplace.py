@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import calibration
+from .attribution.products import penalty
 from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
 from .fitted import cheaper
@@ -86,6 +87,36 @@ class Laplace:
         """
         with torch.inference_mode(False):
             return self._state.covariance.precision()
+
+    def precision_times(self, v: Numbers) -> Tensor:
+        """Ω v for vectors (..., S), with no dense matrix. It has v's form, and is differentiable.
+
+        >>> v = torch.randn(2, 10, dtype=torch.float64)
+        >>> torch.allclose(laplace.precision_times(v), v @ laplace.precision())
+        True
+        """
+        with forecasting("precision_times", cheaper.products):
+            return self._as_made.times(v, inverse=False)
+
+    def covariance_times(self, v: Numbers) -> Tensor:
+        """Ω⁻¹ v for vectors (..., S), in the same way as `precision_times`.
+
+        >>> laplace.covariance_times(torch.eye(10)).shape
+        torch.Size([10, 10])
+        """
+        with forecasting("covariance_times", cheaper.products):
+            return self._as_made.times(v, inverse=True)
+
+    def penalty(self, model: nn.Module) -> Tensor:
+        """½ (θ − μ)ᵀ Ω (θ − μ), a scalar that is differentiable in the model's present weights θ.
+
+        Add it to a new task's summed NLL, to keep what the fit's data taught. The model may be the
+        fitted one after more training, or a copy, and may have gained other parameters.
+
+        >>> laplace.penalty(model).item()
+        0.0
+        """
+        return penalty(self._as_made.state, model)
 
     def log_evidence(self) -> Tensor:
         """The Laplace estimate of log p(data), a float64 scalar.
@@ -220,6 +251,34 @@ class Laplace:
         how = replace(how, targets_seed=how.weights_seed + 1)
         with forecasting("sample_targets", partial(cheaper.sample, self._state)):
             return self._fitted.sample_functions(x, how)
+
+    def influence(self, data: Data, queries: Data | None = None) -> Tensor:
+        """(queries, examples): g_qᵀ Ω⁻¹ g_i, for g the gradient of a labelled example's NLL.
+
+        To first order, a query's NLL rises by that much if the example is left out, so a positive
+        score says that it helped. Without `queries` the result is (examples,), each one's score on
+        itself, which is high for wrong labels. Only the subnet's weights take part.
+
+        >>> laplace.influence([(x, y)], queries=[(x[:5], y[:5])]).shape
+        torch.Size([5, 50])
+        >>> suspects = laplace.influence([(x, y)]).topk(3).indices
+        """
+        with forecasting("influence", partial(cheaper.attribution, self._state)):
+            return self._fitted.influence(data, queries)
+
+    def leave_one_out(self, data: Data) -> Prediction:
+        """Predict each of the fit's own labelled examples as if it had been left out.
+
+        That takes a Newton step from the weights, which count as the posterior's mode, and is exact
+        for linear regression. It needs the structure `"full"` or `"gram"`. Weights outside the
+        subnet still know the example, and no calibration applies.
+
+        >>> laplace.leave_one_out([(x, y)]).probs.shape
+        torch.Size([50, 3])
+        """
+        advice = partial(cheaper.attribution, self._state, needs_exact=True)
+        with forecasting("leave_one_out", advice):
+            return self._fitted.leave_one_out(data)
 
     def tune(
         self,

@@ -74,6 +74,21 @@ class SeenExamples:
                 "that are new to the network and the fit."
             )
 
+    @property
+    def may_have_targets(self) -> bool:
+        """Whether any example came with targets, or the hashes are missing that would tell."""
+        return "labelled" in self.samples or not self.samples
+
+    def lacks_any(self, group: Batch, ignore_index: int) -> bool:
+        """Whether it is certain that one of a labelled group was not seen with its targets."""
+        if "labelled" not in self.samples:
+            return False
+        hasher = Hasher(reads_targets=True, ignore_index=ignore_index)
+        (_,) = hasher.reading([group])
+        known = self.samples["labelled"]
+        new = hasher.seen().samples.get("labelled", HashSample()).up_to(known)
+        return not np.isin(new.hashes, known.hashes).all()
+
     def saved(self) -> dict[str, Tensor]:
         """A file's tensors: (2, n) int32 for each kind, with the hashes and then their counts."""
         tensors = {}

@@ -9,8 +9,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from .. import tuning
+from ..attribution import influence, products
+from ..attribution.leave_one_out import leave_one_out, require_exact_curvature
 from ..calibration import Options as CalibrationOptions
 from ..data.batches import Batch
 from ..data.graphs import Split
@@ -45,6 +48,8 @@ from ..types import Data, Inputs, Numbers
 PerHead = Any
 # A view reads what the whole posterior has read from the user.
 Source = Inputs | Data | ReplayedStream
+
+_RANDOM_SAMPLERS = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +97,35 @@ class Fitted(ABC):
         with torch.inference_mode(False):
             offsets = Offsets(self.state.covariance, count, seed, dtype, limit).whole
             return offsets.add_(self.state.mean.to(offsets.device)).to(weight.device)
+
+    def times(self, v: Numbers, *, inverse: bool) -> Tensor:
+        """The precision or its `inverse` times vectors (..., S). The model may have changed."""
+        return products.times(self.state, v, self.differentiator.memory_limit, inverse=inverse)
+
+    def influence(self, data: Data, queries: Data | None) -> Tensor:
+        """(queries, examples), or without queries (examples,): each one's influence on itself."""
+        with self.session() as session:
+            groups = self._in_order(data, influence.CAPTION, Split.TRAINING)
+            if queries is None:
+                return influence.on_itself(session, self.state, groups)
+            query_groups = self._in_order(queries, "Queries", Split.TEST)
+            return influence.pairwise(session, self.state, groups, query_groups, self.progress)
+
+    def leave_one_out(self, data: Data) -> Prediction:
+        """Predict each of the fit's examples under the posterior without it."""
+        require_exact_curvature(self.state)
+        with self.session() as session:
+            groups = self._in_order(data, "Leave out", Split.TRAINING)
+            return leave_one_out(session, self.state, groups)
+
+    def _in_order(self, data: Data, caption: str, split: Split) -> Iterator[Batch]:
+        """The labelled groups of data whose examples the user will look up by their numbers."""
+        if isinstance(data, DataLoader) and isinstance(data.sampler, _RANDOM_SAMPLERS):
+            warn(
+                "This loader shuffles, and the results are in the order in which it was read, so "
+                "they cannot be matched to your examples. Pass its dataset, or shuffle=False."
+            )
+        return self.labelled(data, caption, split)
 
     # New posteriors
 

@@ -60,6 +60,18 @@ def sample(state: FitState) -> str:
     return _sentence(["draw fewer samples", *_smaller_posterior(state)])
 
 
+def attribution(state: FitState, *, needs_exact: bool = False) -> str:
+    """The advice for `influence` and `leave_one_out`."""
+    if state.curvature.is_exact and not needs_exact:
+        return _sentence([_FEWER_EXAMPLES, 'fit with structure="kron"'])
+    return _sentence([_FEWER_EXAMPLES, "fit a smaller subnet"])
+
+
+def products() -> str:
+    """The advice for `precision_times` and `covariance_times`."""
+    return _sentence(["pass fewer vectors", "fit a smaller subnet"])
+
+
 def _smaller_posterior(state: FitState) -> list[str]:
     if _is_deep(state) and not state.likelihood.labels.are_shifted:
         return [_LAST_LAYER]

@@ -125,8 +125,9 @@ def times(rows: Rows, vectors: Tensor) -> Tensor:
         block = materialise(block)
         if isinstance(block, Factored):
             exact = block.double()
-            responses = entries.unflatten(1, part.shape) @ exact.inputs.T
-            total += torch.einsum("nob,bko->nbk", responses, exact.cotangents).flatten(1)
+            for some in _few_vectors(len(vectors), exact):
+                responses = entries[some].unflatten(1, part.shape) @ exact.inputs.T
+                total[some] += torch.einsum("nob,bko->nbk", responses, exact.cotangents).flatten(1)
             continue
         for columns in _slabs(part.count, len(rows)):
             total.addmm_(entries[:, columns], _slab(block, columns, total).T)
@@ -140,14 +141,24 @@ def combinations(coefficients: Tensor, rows: Rows) -> Tensor:
         if isinstance(block, Factored):
             exact = block.double()
             split = coefficients.unflatten(1, (rows.examples, rows.directions))
-            deltas = torch.einsum("nbk,bko->nob", split, exact.cotangents)
-            pieces.append((deltas @ exact.inputs).flatten(1))
+            matrices = [
+                torch.einsum("nbk,bko->nob", split[some], exact.cotangents) @ exact.inputs
+                for some in _few_vectors(len(split), exact)
+            ]
+            pieces.append(joined(matrices).flatten(1))
             continue
         block = materialise(block)
         slabs = _slabs(part.count, len(rows))
         products = [coefficients @ _slab(block, columns, coefficients) for columns in slabs]
         pieces.append(torch.cat(products, dim=1))
     return assemble(rows.parts, pieces)
+
+
+def _few_vectors(count: int, block: Factored) -> Iterator[slice]:
+    """Ranges of vectors, few enough to have a number for each of the block's examples and units."""
+    examples, _, units = block.cotangents.shape
+    step = max(1, _SLAB_ELEMENTS // max(1, examples * units))
+    return (slice(start, start + step) for start in range(0, max(1, count), step))
 
 
 def _slabs(count: int, height: int) -> Iterator[slice]:

@@ -18,6 +18,7 @@ from ..jacobians.products import combinations
 from ..jacobians.rows import Rows
 from ..likelihoods.base import FoldedLikelihood
 from ..model.layout import OutputLayout, with_absent
+from ..structures.base import Covariance
 from ..support.devices import float64_device, send, to_float64
 from ..support.memory import require_memory
 from .curvature import CurvatureSpec
@@ -98,15 +99,23 @@ class Linearisation:
             yield LinearChunk(**vars(chunk), group=self, _group_y=y)
             del chunk
 
-    def gradient_chunks(self, scale: float = 1.0) -> Iterator["LinearChunk"]:
-        """Chunks with one row for each example: the gradient of its NLL, times `scale`."""
+    def gradient_chunks(
+        self, scale: float = 1.0, covariance: Covariance | None = None
+    ) -> Iterator["LinearChunk"]:
+        """Chunks with one row for each example: the gradient of its NLL, times `scale`.
+
+        They are sized for any `covariance` that is to read them.
+        """
         spec = replace(self.spec, kind="ef")
+        request = spec.request(self.layout)
+        if covariance is not None:
+            request = replace(request, row_bytes=covariance.row_bytes, keeps_outer_products=True)
 
         def gradients(outputs: Outputs) -> Directions:
             directions = spec.directions(outputs.f, outputs.targets, self.layout, 0)
             return replace(directions, vectors=scale * directions.vectors)
 
-        return self.chunks(spec.request(self.layout), gradients)
+        return self.chunks(request, gradients)
 
     def covariance_request(
         self, row_bytes: int, *, cure: str, copies: int = 1, block: OutputLayout | None = None

@@ -40,17 +40,21 @@ def predict(
         groups = paced(_with_room_for_joint(session, state, groups))
     if wanted.link in SAMPLED_LINKS:
         pieces = predict_from_samples(session, state, groups, wanted)
-        fields = _joined(session, state, pieces, wanted, examples)
+        fields = joined_fields(session, state, pieces, wanted, examples)
     else:
         predictor, groups = choose_predictor(session, state, calibration, groups, wanted)
-        fields = _joined(session, state, predictor.predict(groups, wanted), wanted, examples)
+        fields = joined_fields(session, state, predictor.predict(groups, wanted), wanted, examples)
         if wanted.joint:
             fields["joint_covariance"] = predictor.joint_covariance(fields["variance"].shape)
     guarantees = None if calibration is None else calibration.guarantees
     absent = {"covariance": _NO_COVARIANCE} if wanted.covariance else {}
+    return Prediction(fields, guarantees, wanted.link == "auto", absent, target_form(state))
+
+
+def target_form(state: FitState) -> TargetForm:
+    """How the fit took its targets."""
     columns = state.inputs.columns.get(targets_name(state.output.head or 0))
-    form = TargetForm(state.likelihood.labels.ignore_index, columns)
-    return Prediction(fields, guarantees, wanted.link == "auto", absent, form)
+    return TargetForm(state.likelihood.labels.ignore_index, columns)
 
 
 def _with_room_for_joint(session: Session, state: FitState, groups: Iterable[Batch]) -> list[Batch]:
@@ -66,9 +70,14 @@ def _with_room_for_joint(session: Session, state: FitState, groups: Iterable[Bat
     return kept
 
 
-def _joined(
-    session: Session, state: FitState, pieces: Iterable[Predicted], wanted: Wanted, examples: int
+def joined_fields(
+    session: Session,
+    state: FitState,
+    pieces: Iterable[Predicted],
+    wanted: Wanted,
+    examples: int = 0,
 ) -> Fields:
+    """The fields of consecutive examples, joined. `examples` is as for `predict`."""
     are_tokens = state.likelihood.labels.are_shifted
     collector_class = SequenceCollector if are_tokens else Collector
     collector = collector_class(session.dtype, session.device)

@@ -32,6 +32,7 @@ class Structure(ABC):
 
     name: ClassVar[str]
     by_layer: ClassVar[bool] = False  # whether it takes whole layers' rows as their two sides
+    is_exact: ClassVar[bool] = False  # whether it is Σ RᵀR itself, so that rows can be taken back
     format_version: ClassVar[int] = 1  # of the oldest file that can hold it
 
     noise_groups = 0  # how many shares of G are kept apart, which only a `ByNoiseGroup` can do

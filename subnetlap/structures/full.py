@@ -31,6 +31,7 @@ class Full(Summed):
     """The whole curvature, as horizontal panels G[start:stop, :stop] in one flat buffer."""
 
     name = "full"
+    is_exact = True
 
     def __init__(self, parts: Sequence[TensorPart], device: torch.device) -> None:
         super().__init__(parts, device)

@@ -17,6 +17,7 @@ from ..jacobians.products import Weights, grouped_product, kernel_of_all, self_p
 from ..jacobians.rows import Block, Dense, Factored, Rows
 from ..subnet import TensorPart
 from ..support.devices import CPU
+from ..support.forecast import paced
 from ..support.memory import require_memory
 from ..support.ranks import Ranks
 from ..support.saved import Saved
@@ -31,12 +32,14 @@ from .per_weight import PerWeight
 # digits have cancelled, and the result is computed again as a sum of squares.
 _CANCELLED = 1e-6
 _RESIDUAL_ELEMENTS = 2**23
+_MOST_ROOTS = 2**24  # elements, where two sets of rows need not be written out together
 
 
 class Gram(ByNoiseGroup):
     """The curvature as the rows R that it is the square of, in segments of like examples."""
 
     name = "gram"
+    is_exact = True
     row_bytes = 0
 
     def __init__(
@@ -262,6 +265,8 @@ class GramCovariance(Covariance):
             variances = torch.cat([self_product(segment, 1, self.weights) for segment in segments])
         if not _has_cancelled(variances - grouped_product(whitened, 1), variances).any():
             return (prior - whitened[:count] @ whitened[right].T) / self.level
+        if other_rows is not None and sum(map(len, segments)) * self.curvature.size > _MOST_ROOTS:
+            return self._between_by_solving(rows, other_rows)
         root = torch.cat(list(map(self._root, segments, pieces)))
         return root[:count] @ root[right].T / self.level
 
@@ -286,6 +291,17 @@ class GramCovariance(Covariance):
         values, axes = self.spectrum
         swept = prior - factorise.sweep_ridges(self._cross(rows) @ axes, values, size, ridges)
         return factorise.above_rounding(swept, prior) / ridges[:, None, None, None]
+
+    def _between_by_solving(self, rows: Sequence[Rows], other_rows: Sequence[Rows]) -> Tensor:
+        """`between` with the refined solves of `matmul`, and few of `rows` written out at once."""
+        strips = []
+        for segment in map(Rows.materialised, rows):
+            step = max(1, _RESIDUAL_ELEMENTS // (4 * segment.directions * self.curvature.size))
+            for start in paced(range(0, segment.examples, step)):
+                vectors = segment.select(slice(start, start + step)).matrix64().flatten(0, 1)
+                solved = self._matmul(vectors)
+                strips.append(torch.cat([products.times(r, solved) for r in other_rows], dim=1))
+        return torch.cat(strips)
 
     def _rows_matmul(self, vectors: Tensor) -> Tensor:
         """`vectors` (n, S) · Rᵀ."""

@@ -52,6 +52,10 @@ CALIBRATION_SAMPLE = Share(1 / 4)
 RANKED_SAMPLE = Share(1 / 32)  # the positions that a vocabulary's link is tuned on
 RIVAL_SAMPLE = Share(1 / 8)  # the logits that temperature scaling is fitted on
 
+# Attributing
+VECTORS = Share(1 / 2)  # a user's, while they are multiplied in float64
+HELD_GRADIENTS = Share(1 / 4)  # of queries, and as much again for the examples
+
 _PASS = (INPUT_GROUP, CHUNK, WEIGHT_COPIES)
 _DRAWN_PASS = (INPUT_GROUP, KEPT_DRAWS, DRAW_BLOCK, DRAWN_PASS, DRAWN_SUMS)
 
@@ -71,4 +75,6 @@ HELD_TOGETHER: dict[str, tuple[Share, ...]] = {
     "fit the rival": (REPLAY, CALIBRATION_SAMPLE, CALIBRATION_SAMPLE, RIVAL_SAMPLE),
     "calibrate from draws": (*_DRAWN_PASS, SAMPLE, SAMPLE, RANKED_SAMPLE, RANKED_SAMPLE),
     "evaluate": (*_PASS, REPLAY, SAMPLE, SAMPLE, SAMPLE),
+    "multiply vectors": (VECTORS,),
+    "influence": (*_PASS, INPUT_GROUP, REPLAY, HELD_GRADIENTS, HELD_GRADIENTS),
 }

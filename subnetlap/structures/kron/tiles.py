@@ -11,9 +11,10 @@ from ... import cpu
 from ...jacobians.outer import Operands
 from ...jacobians.products import grouped_product
 from ...jacobians.rows import Rows
-from ...support.devices import convert_like, to_float64
-from .layer import NARROW
+from ...support.devices import at_least_float32, convert_like, to_float64
+from .layer import NARROW, Layer
 from .merging import MergedVariances
+from .separable import separated
 from .solve import LayerCovariance
 
 _TILE_ELEMENTS = 2**20  # of rotated rows at once on a CPU, to stay in the cache
@@ -41,12 +42,11 @@ def layer_sweep(covariance: LayerCovariance, rows: Rows, size: int, ridges: Tens
     layer = covariance.layer
     if not layer.is_reached_by(rows):
         return ridges.new_zeros(len(ridges), len(rows) // size, size, size)
-    products = layer.products_in(rows)
     ridges = ridges / covariance.relative_variances
-    if products is not None and products.is_flat and not products.terms[0].use.is_lookup:
-        (sides,) = layer.sides(products, slice(None))
-        if not sides.swapped:
-            return _sweep_flat(covariance, sides, size, ridges)
+    sides = _flat_sides(layer, rows)
+    if sides is not None:
+        return _sweep_flat(covariance, sides, size, ridges)
+    products = layer.products_in(rows)
     merged = None
     if len(ridges) > _FEW_RIDGES and covariance.grid is not None:
         merged = MergedVariances(covariance.grid, ridges)
@@ -71,6 +71,9 @@ def layer_between(
     segments = [*rows, *(other_rows or ())]
     count = sum(map(len, rows))
     right = slice(None) if other_rows is None else slice(count, None)
+    flat = _between_flat(covariance, segments, slice(count), right, ridge)
+    if flat is not None:
+        return flat
     step = _step(covariance, sum(map(len, segments)) // 16, rows[0].device)
     tokens = _tokens_used(covariance, segments)
     streams = [
@@ -83,6 +86,45 @@ def layer_between(
         values = (tiles[0].left.unsqueeze(2) * tiles[0].right.unsqueeze(2)).flatten(1)
         precisions = values + ridge / covariance.relative_variances
         total = total + flat[:count] / precisions @ flat[right].T
+    return total
+
+
+def _flat_sides(layer: Layer, rows: Rows) -> Operands | None:
+    """The cotangents and the inputs, if each of the layer's rows is one outer product of them."""
+    products = layer.products_in(rows)
+    if products is None or not products.is_flat or products.terms[0].use.is_lookup:
+        return None
+    (sides,) = layer.sides(products, slice(None))
+    return None if sides.swapped else sides
+
+
+def _between_flat(
+    covariance: LayerCovariance, segments: Sequence[Rows], first: slice, second: slice, ridge: float
+) -> Tensor | None:
+    """`layer_between` for two ranges of the rows, with no row formed; None where it cannot be."""
+    layer = covariance.layer
+    left = covariance.left
+    right = covariance.right
+    if layer.size <= _SMALL or layer.shape.groups > 1:
+        return None
+    sides = [each for each in (_flat_sides(layer, rows) for rows in segments) if each is not None]
+    if len(sides) < len(segments):
+        return None
+    tolerance = torch.finfo(at_least_float32(sides[0].cotangents.dtype)).eps
+    ridge = ridge / covariance.relative_variances
+    terms = separated(left.coordinate_values[0], right.coordinate_values[0], ridge, tolerance)
+    if terms is None:
+        return None
+
+    cotangents = torch.cat([to_float64(each.left).transpose(0, 1).flatten(0, 1) for each in sides])
+    cotangents = left.coordinates(cotangents).flatten(1)
+    rotated = [right.coordinates(right.scaled(to_float64(each.right[0]))) for each in sides]
+    pairs = zip(rotated, segments, strict=True)
+    inputs = torch.cat([a.flatten(1).repeat_interleave(rows.directions, 0) for a, rows in pairs])
+    total = inputs.new_zeros(len(inputs[first]), len(inputs[second]))
+    for left_term, right_term in zip(*terms, strict=True):
+        of_cotangents = (cotangents[first] * left_term) @ cotangents[second].T
+        total.addcmul_(of_cotangents, (inputs[first] * right_term) @ inputs[second].T)
     return total
 
 
