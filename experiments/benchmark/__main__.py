@@ -20,6 +20,7 @@ from pathlib import Path
 
 from experiments.benchmark import (
     absolute,
+    decisions,
     default,
     gradients,
     gramian,
@@ -39,6 +40,7 @@ ROWS: dict[str, Callable[[Options], Report]] = {
     **{name: partial(kronecker.row, case) for name, case in kronecker.CASES.items()},
     "greedy": absolute.greedy,
     **{name: partial(serving.row, case) for name, case in serving.CASES.items()},
+    "serve-decisions": decisions.row,
     "gramian": gramian.row,
     "gradients": gradients.row,
     "gram": absolute.gram,
@@ -54,7 +56,7 @@ SLOW_IMPORTS = {
     "torch._dynamo": set(ROWS),
     "torchvision": {
         *("resnet", "resnet-224", "last-block", "last-layer", "memory", "kron-resnet"),
-        *("serve-resnet", "serve-imagenet", "default-resnet20"),
+        *("serve-resnet", "serve-imagenet", "serve-decisions", "default-resnet20"),
     },
     "transformers.models.distilbert.modeling_distilbert": {
         "distilbert",
