@@ -29,7 +29,10 @@ from experiments.benchmark.report import MS, PEAK, MismatchError, machine
 from experiments.shared.tables import table
 
 ROOT = Path(__file__).parents[2]
-MAIN_ROWS = ("kron-resnet", "resnet-224", "distilbert", "last-layer", "serve-resnet", "gram")
+MAIN_ROWS = (
+    *("default-resnet20", "kron-resnet", "resnet-224", "distilbert"),
+    *("last-layer", "serve-resnet", "gram"),
+)
 QUICK_TESTS = ("tests/devices/test_devices.py", "tests/likelihoods/test_gaussian.py")
 QUICK_SELECTION = "full or gaussian or laplace_torch"
 # From the start of the check. The rest of the ten minutes is for starting and ending processes.
