@@ -212,7 +212,7 @@ def _at_mean(model: nn.Module, state: FitState, found: FoundLayer) -> nn.Module:
         raise NotTraceable(_MOVED)
     model = private_copy(model)
     weights = list(model.parameters())
-    for part in found.layer.parts:
+    for part in parts_of(state.subnet):  # also other heads' layers, as the heads share one model
         weight = weights[part.position]
         weight.copy_(part.to(weight.device).put(weight, state.mean[part.to(CPU).columns]))
     return model

@@ -42,6 +42,17 @@ def test_heads_of_one_last_layer_are_tensor_code():
         assert_served(served, wanted)
 
 
+def test_each_head_is_served_at_its_moved_mean():
+    laplace = sl.fit(MODEL, [(X, Y)], BOTH, sl.select.Named("label", "box"))
+    moved = laplace.update([sample(30, seed=1)], move_mean=True)
+    module = moved.to_module()
+    assert module.exportable
+    served, wanted = module(X[:3]), moved.predict(X[:3])
+    for key in BOTH:
+        assert not wanted[key].mean.allclose(MODEL(X[:3])[key], atol=1e-3)
+        assert_served(served[key], wanted[key])
+
+
 @pytest.mark.parametrize("subnet", [sl.select.LastLayer(), None])
 def test_a_reward_is_served_for_single_inputs(subnet):
     data = [((X, normal(30, 4, seed=5)), Y["label"] % 2)]
