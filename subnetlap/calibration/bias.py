@@ -150,10 +150,13 @@ def _most_probable(rows: _Rows, count: int, deviation: float) -> tuple[float, Te
         gradient = torch.cat([torch.stack(by_shared), deviation * by_bias]).numpy()
         return -float((rows.shares * log_probs).sum()) + point @ point / 2, gradient + point
 
-    bounds = [(-7, 7)] + [(None, None)] * (1 + count)
-    options = {"maxiter": 100, "ftol": 1e-8}
     result = minimize(
-        loss_and_gradient, np.zeros(2 + count), jac=True, bounds=bounds, options=options
+        loss_and_gradient,
+        np.zeros(2 + count),
+        method="L-BFGS-B",
+        jac=True,
+        bounds=[(-7.0, 7.0)] + [(-math.inf, math.inf)] * (1 + count),
+        options={"maxiter": 100, "ftol": 1e-8},
     )
     scale, biases = unpacked(result.x)
     probs = rows.log_probs(scale, biases).exp()[:, :outputs]
