@@ -32,11 +32,11 @@ class Moments(NamedTuple):
         zeros = torch.zeros_like(f).expand(priors, -1, -1, -1)
         return Moments(zeros, zeros[..., :1, None])
 
-    def spreads(self, link: Link, priors: slice = slice(None)) -> Tensor:
-        """The link's spreads, with zeros for the entries off the diagonal, which it ignores."""
+    def spreads(self, link: Link, priors: int | None = None) -> Tensor:
+        """The link's spreads under the first few priors, with zeros off the diagonal."""
         if link.is_softmax or self.variances.shape[3] == 1:
-            return self.traces[priors]
-        return self.variances[priors].diag_embed()
+            return self.traces[:priors]
+        return self.variances[:priors].diag_embed()
 
     def layer_scores(self, layout: OutputLayout) -> Tensor | None:
         """The layer's scores (batch, 1, 2) for flat outputs' novelty, if its inputs are known."""

@@ -103,7 +103,7 @@ class Summary(NamedTuple):
     def linked(self, f: Tensor, moments: Moments, novelty: Tensor, layout: OutputLayout) -> Fields:
         """The link's fields for folded outputs f."""
         if isinstance(self.by, Adjustment):
-            spread = moments.spreads(self.link, slice(1))[0]
+            spread = moments.spreads(self.link, priors=1)[0]
             if not self.reads_variance:
                 spread = torch.zeros_like(spread)
             by_position = novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)
