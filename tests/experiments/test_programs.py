@@ -18,7 +18,7 @@ import subnetlap as sl
 from experiments.benchmark.__main__ import ROWS
 from experiments.benchmark.report import TOLERANCE
 from experiments.checks import gpu
-from experiments.quality import fashion, shift, shift_methods, shift_tasks
+from experiments.quality import fashion, shift, shift_methods, shift_tasks, variance
 from experiments.shared import datasets, models, training
 
 TESTED = set()
@@ -318,6 +318,48 @@ def test_the_pretrained_networks_under_shift_take_their_data(network, shifts, da
     for batches in task.clean, task.far, *task.shifted.values():
         shape = len(datasets.labels(batches)), task.last_layer.out_features
         assert models.outputs(task.model, batches).shape == shape
+
+
+@runs("quality.variance")
+def test_variance(text_of):
+    rows = rows_of(text_of())
+    assert 0 < rows[variance.DEFAULT][0] < rows[variance.DEFAULT][1] < 1
+    assert min(rows["default / best of laplace-torch"]) >= 1
+    assert rows["tiny MLP, Fashion-MNIST"][1] < 0.02
+
+
+@runs("quality.selection_time")
+def test_selection_time(text_of):
+    assert rows_of(text_of())["conv net"][:2] == [5206, 5]
+
+
+@runs("quality.next_token")
+@pytest.mark.filterwarnings("ignore:.*edge of the range")
+def test_next_token_scores_a_batch_at_a_time_as_the_report_does(text_of):
+    text = text_of()
+    reported = number_after("NLL", text)
+    assert number_after("`predict` is", text) == pytest.approx(reported, abs=0.01)
+
+
+@runs("guides.laplace_lora")
+def test_laplace_lora_takes_all_of_the_adapter(text_of):
+    assert f"classification, {8 * (4 + 12)} weights, 24 examples, kron" in text_of()
+
+
+@runs("guides.tabular")
+def test_the_tabular_guide(text_of):
+    text = text_of()
+    assert float(re.search(r"conformal coverage +(\S+)", text)[1]) == pytest.approx(0.9, abs=0.08)
+    *_, low, high, p = np.loadtxt(text.splitlines()[-8:-2]).T
+    assert (high - low)[2:].min() > (high - low)[:2].max() and p[2:].max() < 0.05
+
+
+@runs("guides.images")
+def test_the_images_guide(text_of):
+    text = text_of()
+    assert number_after("accuracy", text) == 1
+    assert number_after("unfamiliar AUROC", text) > 0.9
+    assert 0.7 < number_after("photos", text) <= 1  # classes in a set; some sets are empty
 
 
 @runs("guides.text")
