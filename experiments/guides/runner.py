@@ -14,7 +14,7 @@ from experiments.shared import command
 def run(
     name: str,
     follow: Callable[[argparse.Namespace], Figure],
-    data: str,
+    data: str | None,
     arguments: Sequence[str] | None,
 ) -> None:
     """Follow a guide, and keep what it prints and draws. `data` says what its folder must hold."""

@@ -149,15 +149,18 @@ class OuterProducts:
         """Whether each row is a single outer product."""
         return len(self.terms) == 1 and self.terms[0].use.positions == 1
 
-    def slices(self, most: int = 2**31) -> Iterator[slice]:
-        """Ranges of at most `most` examples, whose operands are small enough to be made at once."""
+    def slices(self, most: int = 2**31, multiple: int = 1) -> Iterator[slice]:
+        """Ranges of at most `most` examples, whose operands are small enough to be made at once.
+
+        Above all, their lengths are a `multiple`.
+        """
         cotangents = self.terms[0].cotangents
         form = self.form
         positions = sum(term.use.positions for term in self.terms)
         inputs = positions if all(term.use.is_lookup for term in self.terms) else form.inputs
         per_example = form.groups * positions * max(inputs, len(cotangents) * form.outputs // 4)
         elements = _CPU_ELEMENTS if cpu.tuning_applies(cotangents.device) else _MOST_ELEMENTS
-        step = max(1, min(most, elements // per_example))
+        step = max(1, min(most, elements // per_example) // multiple) * multiple
         return (slice(start, start + step) for start in range(0, cotangents.shape[1], step))
 
     def operands(self, examples: slice, form: MatrixForm, with_bias: bool) -> Iterator[Operands]:

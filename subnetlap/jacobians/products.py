@@ -3,9 +3,10 @@
 Other blocks are converted to float64 a slab at a time: a range of columns of bounded size.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..subnet import assemble
@@ -89,6 +90,9 @@ def self_product(rows: Rows, group: int, weights: Weights | None = None) -> Tens
     for index, (part, block) in enumerate(rows):
         weight = 1.0 if weights is None else weights[index]
         block = materialise(block)
+        if isinstance(block, Factored) and group > rows.directions:
+            total = total + _weighted_across_examples(block.double(), group, weight)
+            continue
         if isinstance(block, Factored):
             exact = block.double()
             squares = exact.inputs.square()
@@ -103,6 +107,34 @@ def self_product(rows: Rows, group: int, weights: Weights | None = None) -> Tens
             slab = _slab(block, columns, total)
             total = total + grouped_product(slab, group, _weights_of(weight, columns))
     return total
+
+
+def across_examples(block: Factored, group: int, weigh: Callable[[Tensor], Tensor]) -> Tensor:
+    """The blocks (rows / group, group, group) of (δ ⊗ a) diag(w) (δ ⊗ a)ᵀ that span examples.
+
+    `weigh` takes the entrywise products of n pairs of inputs, and sums them under each unit's w,
+    to (n, units).
+    """
+    inputs = block.inputs.unflatten(0, (-1, group // block.cotangents.shape[1]))
+    deltas = block.cotangents.unflatten(0, inputs.shape[:2])
+    strips = []
+    for example in range(inputs.shape[1]):  # one triangle, a strip at a time
+        pairs = inputs[:, example : example + 1] * inputs[:, : example + 1]
+        scale = weigh(pairs.flatten(0, 1)).unflatten(0, (-1, example + 1, 1))
+        strip = deltas[:, example] @ (deltas[:, : example + 1] * scale).flatten(1, 2).mT
+        strips.append(F.pad(strip, (0, group - strip.shape[2])))
+    lower = torch.cat(strips, dim=1).tril()
+    return lower + lower.tril(-1).mT
+
+
+def _weighted_across_examples(block: Factored, group: int, weight: float | Tensor) -> Tensor:
+    _, directions, units = block.cotangents.shape
+    if isinstance(weight, Tensor):
+        return across_examples(block, group, lambda pairs: pairs @ weight.view(units, -1).T)
+    # With one weight for all entries, (δ ⊗ a)·(δ' ⊗ a') = (δ·δ')(a·a').
+    inputs = weight * grouped_product(block.inputs, group // directions)
+    inputs = inputs.repeat_interleave(directions, dim=1).repeat_interleave(directions, dim=2)
+    return inputs * grouped_product(block.cotangents.flatten(0, 1), group)
 
 
 def column_squares(block: Block) -> Tensor:

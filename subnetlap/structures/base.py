@@ -211,7 +211,8 @@ class Covariance(ABC):
     def diagonal_blocks(self, rows: Rows, size: int) -> Tensor:
         """The diagonal blocks of R Ω⁻¹ Rᵀ, shaped (len(rows) / size, size, size).
 
-        `size` must divide the number of each example's rows.
+        `size` must divide the number of each example's rows, or be a multiple of it. A block is
+        then the joint covariance of several examples.
         """
         blocks = rows.matrix64().reshape(-1, size, self.curvature.size)
         return self.matmul(blocks) @ blocks.mT

@@ -201,7 +201,7 @@ class FullCovariance(Covariance):
         at_once = len(rows)
         if cpu.tuning_applies(rows.device):  # reuse memory, but repay reading the factor
             at_once = max(_SLAB_ELEMENTS // self.curvature.size, self.curvature.size // 2)
-        slabs = _slabs(rows.materialised(), at_once)
+        slabs = _slabs(rows.materialised(), at_once, size)
         return torch.cat([grouped_product(self._whiten(slab), size) for slab in slabs]) / self.scale
 
     def sweep(self, rows: Rows, size: int, ridges: Tensor) -> Tensor:
@@ -260,9 +260,10 @@ def _reached(rows: Rows) -> list[tuple[TensorPart, Block]]:
     return [(part, block) for part, block in rows if part.position not in rows.unreached]
 
 
-def _slabs(rows: Rows, at_once: int) -> Iterator[Rows]:
-    """Whole examples, with at most `at_once` rows where one example has no more."""
-    step = max(1, at_once // rows.directions)
+def _slabs(rows: Rows, at_once: int, block: int = 1) -> Iterator[Rows]:
+    """Whole examples and blocks of rows, with at most `at_once` rows where one has no more."""
+    least = max(block, rows.directions)
+    step = max(1, at_once // least) * least // rows.directions
     for start in paced(range(0, rows.examples, step)):
         yield rows.select(slice(start, start + step))
 

@@ -274,16 +274,21 @@ class GramCovariance(Covariance):
         whitened = whiten(self.factor, self._cross(rows))
         prior = self_product(rows, size, self.weights)
         blocks = prior - grouped_product(whitened, size)
-        suspects = _has_cancelled(blocks, prior).view(rows.examples, -1).any(dim=1).nonzero()[:, 0]
+        # A set is the fewest examples that hold whole blocks.
+        set_rows = max(size, rows.directions)
+        suspects = _has_cancelled(blocks, prior).view(-1, set_rows).any(dim=1).nonzero()[:, 0]
         if len(suspects):
-            blocks = blocks.view(rows.examples, -1, size, size).clone()
+            members = torch.arange(rows.examples, device=self.device)
+            members = members.view(-1, set_rows // rows.directions)
+            blocks = blocks.view(len(members), -1, size, size).clone()
             whitened = whitened.unflatten(0, (rows.examples, -1))
             rows = rows.materialised()
-            step = max(1, _RESIDUAL_ELEMENTS // (rows.directions * self.curvature.size))
-            for examples in suspects.split(step):
+            step = max(1, _RESIDUAL_ELEMENTS // (set_rows * self.curvature.size))
+            for sets in suspects.split(step):
+                examples = members[sets].flatten()
                 selected = rows.select(examples.to(rows.device))
                 root = self._root(selected, whitened[examples].flatten(0, 1))
-                blocks[examples] = grouped_product(root, size).unflatten(0, (len(examples), -1))
+                blocks[sets] = grouped_product(root, size).unflatten(0, (len(sets), -1))
         return blocks.view(-1, size, size) / self.level
 
     def sweep(self, rows: Rows, size: int, ridges: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ... import cpu
 from ...jacobians.outer import Operands
-from ...jacobians.products import grouped_product
-from ...jacobians.rows import Rows
+from ...jacobians.products import across_examples, grouped_product
+from ...jacobians.rows import Factored, Rows
 from ...support.devices import at_least_float32, convert_like, to_float64
 from .layer import NARROW, Layer
 from .merging import MergedVariances
@@ -52,10 +52,13 @@ def layer_sweep(covariance: LayerCovariance, rows: Rows, size: int, ridges: Tens
         merged = MergedVariances(covariance.grid, ridges)
     # Whole examples make the best tiles, where one fits.
     most = _step(covariance, rows.directions, rows.device) // covariance.left.coordinate_count
+    in_block = max(1, size // rows.directions)  # examples
+    spans = [slice(None)] if products is None else products.slices(most or rows.examples, in_block)
     pieces = []
-    for examples in [slice(None)] if products is None else products.slices(most or rows.examples):
+    for examples in spans:
         count = len(range(rows.examples)[examples]) * rows.directions
-        tiles = _tiles(covariance, rows, examples, _step(covariance, count, rows.device))
+        step = _step(covariance, count, rows.device)
+        tiles = _tiles(covariance, rows, examples, step, comparable=in_block > 1)
         terms = [_sweep_tile(covariance, tile, size, ridges, merged) for tile in tiles]
         pieces.append(sum(terms[1:], terms[0]))
     return torch.cat(pieces, dim=1)
@@ -149,6 +152,9 @@ def _sweep_flat(covariance: LayerCovariance, sides: Operands, size: int, ridges:
     cotangents = left.coordinates(to_float64(sides.left) if in_float64 else sides.left)
     cotangents = cotangents.transpose(0, 1).flatten(2)
     inputs = right.coordinates(right.scaled(to_float64(sides.right[0])))
+    if size > cotangents.shape[1]:
+        rotated = Factored(inputs[:, :, 0], cotangents)
+        return torch.stack([_flat_across_examples(covariance, rotated, size, r) for r in ridges])
     squares = right.by_value(inputs.square())[:, :, 0].transpose(0, 1)
     values = right.values.unsqueeze(2) * left.values.unsqueeze(1)
     results = []
@@ -159,6 +165,21 @@ def _sweep_flat(covariance: LayerCovariance, sides: Operands, size: int, ridges:
         variances = variances.to(cotangents.dtype).to(cotangents.device).unsqueeze(1)
         results.append(to_float64(grouped_product(cotangents.flatten(0, 1), size, variances)))
     return torch.stack(results)
+
+
+def _flat_across_examples(
+    covariance: LayerCovariance, rotated: Factored, size: int, ridge: Tensor
+) -> Tensor:
+    """Blocks of several examples each, from inputs (examples, groups, n) in the eigenbases."""
+    left = covariance.left
+    right = covariance.right
+    variances = (right.values.unsqueeze(2) * left.values.unsqueeze(1) + ridge).reciprocal_()
+
+    def weigh(pairs: Tensor) -> Tensor:
+        sums = left.by_coordinate(right.by_value(pairs).transpose(0, 1) @ variances)
+        return sums.transpose(0, 1).flatten(1)
+
+    return across_examples(rotated.double(), size, weigh)
 
 
 def _sweep_tile(
