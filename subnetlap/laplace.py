@@ -17,6 +17,7 @@ from .fitted.base import Fitted, number_or_tensor
 from .fitted.description import describe
 from .fitting.known_noise import in_order_of_targets
 from .jacobians.planning.plan import Plan
+from .monitoring import Monitor
 from .posterior.state import FitState
 from .prediction.predictor import LINKS, SAMPLED_LINKS, Wanted
 from .prediction.result import Prediction
@@ -352,6 +353,21 @@ class Laplace:
         """
         with forecasting("evaluate", partial(cheaper.scoring, self._state)):
             return self._fitted.evaluate(data, unfamiliar)
+
+    def monitor(self, false_alarm_every: float = 10_000) -> Monitor:
+        """A sequential test of whether requests are still like the calibration data.
+
+        Its `update(answer)` takes each `Prediction` or served answer, and says whether the alarm
+        has gone. With no shift, that takes at least `false_alarm_every` requests on average.
+
+        >>> calibrated = laplace.calibrate([(torch.randn(60, 4), torch.randint(3, (60,)))])
+        >>> monitor = calibrated.monitor()
+        >>> monitor.update(calibrated.predict(torch.randn(50, 4)))
+        False
+        >>> monitor.update(calibrated.predict(10 * torch.randn(50, 4)))
+        True
+        """
+        return self._fitted.monitor(false_alarm_every)
 
     def replace(
         self,

@@ -28,8 +28,8 @@ _MOST_OUTPUTS = 2**21
 class Measured(Table):
     """What was measured of examples with outputs of one shape.
 
-    The `columns` are the folded targets "y", and a `Measurement`'s "outputs", "spreads", "layers"
-    and "distances". The last two are empty where it has none.
+    The `columns` are the folded targets "y", "real" from `real_rows`, and a `Measurement`'s
+    "outputs", "spreads", "layers" and "distances". The last two may be empty.
     """
 
     likelihood: FoldedLikelihood

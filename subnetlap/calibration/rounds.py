@@ -18,7 +18,7 @@ from ..decisions.held_back import HeldBackScores
 from ..evaluation.ranked import RankedClasses, VocabularyScorer, binned
 from ..evaluation.scorers import Columns
 from ..likelihoods.links.quadrature import Quadrature
-from ..novelty.features import ROW_FIELDS, NoveltyFeatures
+from ..novelty.features import ROW_FIELDS, NoveltyFeatures, real_rows
 from ..posterior.linearisation import linearise
 from ..prediction.calibration import Calibration
 from ..prediction.drawn.examples import Examples
@@ -86,9 +86,10 @@ class Rounds(Strategy[AnnotatedBatch]):
         terms = torch.zeros(2, dtype=torch.float64, device=CPU)
         for group, fields in predictor.predict(paced(held.batches), Wanted(for_scoring=True)):
             fields["novelty"] = fields["novelty"].to(predictor.session.dtype)
+            real = real_rows(group.batch, group.layout)
             for row, y in enumerate(group.y.split(1)):  # scoring takes copies of the probabilities
                 one = {name: values[row : row + 1] for name, values in fields.items()}
-                into.add(one, y, group.layout)
+                into.add(one, y, group.layout, real[row : row + 1])
                 terms += evidence_terms(group.likelihood, group.layout.fold(one["mean"]), y)
             del fields, one
         return terms

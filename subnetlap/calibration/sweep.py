@@ -17,6 +17,7 @@ from ..evaluation.scorers import row_sample, scorer_for
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.classes import ClassLink
 from ..likelihoods.links.real import RealLink
+from ..novelty.features import real_rows
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
@@ -115,7 +116,8 @@ class Sweep(Strategy[Measured]):
         place = self._nearest(state.covariance.ridge)
         for part in held.parts:
             spread = part.columns["spreads"][:, :, place] / state.scale_at(state.noise)
-            into.add(self._predicted(calibration, state.noise, part, spread), part.y, part.layout)
+            fields = self._predicted(calibration, state.noise, part, spread)
+            into.add(fields, part.y, part.layout, part.columns["real"])
         return _evidence_terms(held.parts)
 
     def score_without_backward(
@@ -126,7 +128,8 @@ class Sweep(Strategy[Measured]):
         served = replace(calibration, adjustment=tuned.adjustment, novelty=tuned.novelty)
         for part in map(Measured.without_variance, held.parts):
             spread = part.columns["spreads"][:, :, 0]
-            into.add(self._predicted(served, tuned.noise, part, spread), part.y, part.layout)
+            fields = self._predicted(served, tuned.noise, part, spread)
+            into.add(fields, part.y, part.layout, part.columns["real"])
 
     def outputs(self, examples: _Sample) -> Iterator[tuple[Tensor, Tensor]]:
         return ((part.columns["outputs"], part.y) for part in examples.parts)
@@ -191,6 +194,7 @@ class Sweep(Strategy[Measured]):
         distances = measurement.distances
         columns = {
             "y": send(group.y, spreads.device),
+            "real": real_rows(group.batch, group.layout),
             "outputs": measurement.outputs,
             "spreads": spreads,
             "layers": none if layers is None else layers,

@@ -23,7 +23,7 @@ MOST_EXAMPLES = 20_000  # whose scores are kept
 MOST_POSITIONS = 64  # that are kept of one example, unless each output has a column
 CONFIDENCE = 0.9  # of abstention, by default
 RANKINGS = ("margin", "log_odds", "doubt")  # a calibration of classes has one of these tables
-TABLES = ("misfit", "class_misfit", "class", "novelty", *RANKINGS, "wrong")
+TABLES = ("misfit", "class_misfit", "class", "novelty", "example_novelty", *RANKINGS, "wrong")
 
 _BEYOND_THE_MOST_NOVEL = 1.0  # standard deviations, from where nothing is accepted
 _MOST_NAMED = 8  # classes or outputs in a warning
@@ -36,6 +36,7 @@ class Guarantees:
     Each table is (examples, some of their positions) in float32 on the CPU, with NaN for no
     position. `misfit` is the true target's conformal score, and `novelty` the prediction's.
     `class_misfit` has the misfits at positions of each `class` that an example holds.
+    `example_novelty` has one column, the mean over all real positions, with a target or not.
 
     `wrong` says whether the likeliest class was wrong, beside one of the `RANKINGS`: the `margin`
     of all the examples; or, of the held-back ones, its `log_odds`, which format version 2 negates
@@ -100,6 +101,12 @@ class Guarantees:
         """Make the share of the held-back examples, and a new one, that are at least as novel."""
         _require(1, self._novelties.examples, "A p-value")
         return PValueRule(self._novelties.scores, self._novelties.p_values())
+
+    def example_novelties(self) -> Tensor:
+        """Each held-back example's mean novelty, (n,). Version 2 knows only labelled positions."""
+        table = self.tables.get("example_novelty", self._table("novelty"))
+        means = table.nanmean(dim=1)
+        return means[~means.isnan()].double()
 
     def saved(self) -> Saved:
         """Give what a file keeps of the guarantees."""

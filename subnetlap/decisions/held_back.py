@@ -52,8 +52,13 @@ class HeldBackScores:
         self._real_shapes: set[tuple[int, ...]] = set()
         self._rngs = {name: generator(1 + number) for number, name in enumerate(_PURPOSES)}
 
-    def add(self, fields: Fields, y: Tensor, layout: OutputLayout) -> None:
-        """Score a few held-back examples, from their `Prediction`'s fields and folded targets."""
+    def add(
+        self, fields: Fields, y: Tensor, layout: OutputLayout, real: Tensor | None = None
+    ) -> None:
+        """Score a few held-back examples, from their `Prediction`'s fields and folded targets.
+
+        `real` is their `real_rows`, if any may be padding.
+        """
         self._axis = layout.axis
         tables = {}
         novelty = fields["novelty"].to(CPU).reshape(len(y), -1)
@@ -66,6 +71,9 @@ class HeldBackScores:
         elif "total_variance" in fields:
             tables["misfit"] = self._real_table(fields, y, layout)
         tables["novelty"] = _pick(novelty, self._order("novelty", counted))
+        tables["example_novelty"] = _as_table(
+            mean_novelty(novelty, real), torch.ones_like(counted[:, :1])
+        )
         self._sample.add(tables)
 
     def add_margins(self, pieces: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -134,6 +142,14 @@ class HeldBackScores:
         """
         draws = torch.from_numpy(self._rngs[purpose].random(int(counted.sum())))
         return draws.new_full(counted.shape, math.inf).masked_scatter(counted, draws)
+
+
+def mean_novelty(novelty: Tensor, real: Tensor | None) -> Tensor:
+    """Each example's mean over its `real` positions that are not NaN, (examples, 1)."""
+    novelty = novelty.reshape(len(novelty), -1)
+    if real is not None:
+        novelty = novelty.masked_fill(~real.to(CPU).reshape(novelty.shape), math.nan)
+    return novelty.float().nanmean(dim=1, keepdim=True)
 
 
 def _classes_in_turn(labels: Tensor, order: Tensor) -> tuple[Tensor, int]:

@@ -17,6 +17,7 @@ from ..attribution.leave_one_out import leave_one_out, require_exact_curvature
 from ..calibration import Options as CalibrationOptions
 from ..data.batches import Batch
 from ..data.graphs import Split
+from ..data.padding import MASK
 from ..data.replay import ReplayedStream
 from ..data.streams import Stream
 from ..errors import CheckpointError, SubnetlapError, warn
@@ -28,12 +29,14 @@ from ..model.changes import changes_unread, require_unchanged
 from ..model.columns import Orders
 from ..model.fingerprint import architecture_of_model
 from ..model.roles import InputRoles
+from ..model.signature import signature_of
+from ..monitoring import Monitor
 from ..posterior.state import FitState
 from ..prediction.offsets import Offsets
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
 from ..prediction.sampled import Sampling
-from ..prediction.views import AnyCalibration
+from ..prediction.views import AnyCalibration, ViewCalibrations
 from ..storage import checkpoint
 from ..storage.relocation import relocated
 from ..subnet import parts_of
@@ -126,6 +129,20 @@ class Fitted(ABC):
                 "they cannot be matched to your examples. Pass its dataset, or shuffle=False."
             )
         return self.labelled(data, caption, split)
+
+    def monitor(self, false_alarm_every: float) -> Monitor:
+        """A monitor for the answers of any view, with or without a backward pass."""
+        calibration = self.calibration
+        views = calibration.each if isinstance(calibration, ViewCalibrations) else [calibration]
+        links = [link for view in views if view for link in (view, view.forward_only) if link]
+        candidates = [link.guarantees for link in links if link.guarantees is not None]
+        if not candidates:
+            raise SubnetlapError(
+                "A monitor compares requests with the calibration data; call "
+                "laplace = laplace.calibrate(validation) first."
+            )
+        names = [parameter.name for parameter in signature_of(self.differentiator.model).named]
+        return Monitor(candidates, false_alarm_every, takes_mask=MASK in names)
 
     # New posteriors
 

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..data.batches import Batch
 from ..likelihoods.base import FoldedLikelihood
-from ..model.layout import OutputLayout
+from ..model.layout import OutputLayout, real_positions
+from ..support.devices import CPU
 
 _TINY = 1e-300
 ROW_FIELDS = ("log_spreads", "layers", "outputs", "classes")  # of `NoveltyFeatures`
@@ -115,6 +117,16 @@ class NoveltyFeatures(NamedTuple):
 def is_flat(layout: OutputLayout) -> bool:
     """Whether an example has one novelty, and not one at each position."""
     return len(layout.shape) <= 1
+
+
+def real_rows(batch: Batch, layout: OutputLayout) -> Tensor:
+    """Booleans on the CPU, shaped like the batch's `Prediction.novelty`, and false at padding."""
+    if is_flat(layout):
+        return torch.ones(len(batch), dtype=torch.bool, device=CPU)
+    real = real_positions(batch, layout)
+    if real is None:
+        return torch.ones(len(batch), *layout.position_shape, dtype=torch.bool, device=CPU)
+    return real
 
 
 def as_field(novelty: Tensor, layout: OutputLayout) -> Tensor:

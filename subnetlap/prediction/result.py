@@ -14,6 +14,7 @@ from ..likelihoods.labels import IGNORED
 from ..support.devices import check_device
 
 FOLLOWED = "_followed"  # the field (batch, positions) that tells the metrics to shift, and where
+REAL = "_real"  # the field, shaped like a calibrated novelty, that is false at padding
 
 
 class TargetForm(NamedTuple):
@@ -241,3 +242,8 @@ def target_form(prediction: object) -> TargetForm:
 def followed_positions(prediction: Prediction) -> Tensor | None:
     """For a prediction of next tokens, (batch, positions): where a real token has one after it."""
     return prediction._fields.get(FOLLOWED)
+
+
+def real_novelties(prediction: Prediction) -> Tensor | None:
+    """Which of a calibrated prediction's novelties are not those of padding, if that is known."""
+    return prediction._fields.get(REAL)

@@ -8,6 +8,7 @@ from ..jacobians.differentiator import Session
 from ..likelihoods.links.base import Fields
 from ..likelihoods.next_token import is_followed
 from ..model.columns import targets_name
+from ..novelty.features import real_rows
 from ..posterior.state import FitState
 from ..support.forecast import paced
 from ..support.memory import require_memory
@@ -15,7 +16,7 @@ from .calibration import Calibration
 from .choice import choose_predictor
 from .collect import Collector, SequenceCollector
 from .predictor import SAMPLED_LINKS, Predicted, Wanted
-from .result import FOLLOWED, Prediction, TargetForm
+from .result import FOLLOWED, REAL, Prediction, TargetForm
 from .sampled import predict_from_samples
 
 _NO_COVARIANCE = (
@@ -38,17 +39,29 @@ def predict(
     """
     if wanted.joint:
         groups = paced(_with_room_for_joint(session, state, groups))
+    pieces: Iterable[Predicted]
     if wanted.link in SAMPLED_LINKS:
         pieces = predict_from_samples(session, state, groups, wanted)
         fields = joined_fields(session, state, pieces, wanted, examples)
     else:
         predictor, groups = choose_predictor(session, state, calibration, groups, wanted)
-        fields = joined_fields(session, state, predictor.predict(groups, wanted), wanted, examples)
+        pieces = predictor.predict(groups, wanted)
+        if calibration is not None:
+            pieces = map(_with_real_rows, pieces)
+        fields = joined_fields(session, state, pieces, wanted, examples)
         if wanted.joint:
             fields["joint_covariance"] = predictor.joint_covariance(fields["variance"].shape)
     guarantees = None if calibration is None else calibration.guarantees
     absent = {"covariance": _NO_COVARIANCE} if wanted.covariance else {}
     return Prediction(fields, guarantees, wanted.link == "auto", absent, target_form(state))
+
+
+def _with_real_rows(predicted: Predicted) -> Predicted:
+    """A monitor must leave out the novelty of padding."""
+    group, fields = predicted
+    if fields["novelty"].ndim > 1:
+        fields[REAL] = real_rows(group.batch, group.layout)
+    return predicted
 
 
 def target_form(state: FitState) -> TargetForm:
