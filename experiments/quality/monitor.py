@@ -9,16 +9,16 @@ import torch
 import torchvision
 from scipy.special import ndtri
 
-from subnetlap.decisions.guarantees import ONE_IN, Guarantees
+from subnetlap.decisions.guarantees import Guarantees
 from subnetlap.monitoring import Monitor
 
 EVERY = 20_000
 
 
 def monitor_of(rng: np.random.Generator, examples: int, every: float) -> Monitor:
-    """A monitor as after calibrating on so many examples, whose novelty is a standard normal."""
-    held_back = torch.from_numpy(rng.normal(size=(examples // ONE_IN, 1))).float()
-    return Monitor([Guarantees({"novelty": held_back}, None, None)], every, takes_mask=False)
+    """A monitor as after calibrating on so many flat examples, whose novelty is normal."""
+    usual = torch.from_numpy(rng.normal(size=(examples, 1))).float()
+    return Monitor([Guarantees({"novelty": usual}, None, None)], every, takes_mask=False)
 
 
 def run(
@@ -56,7 +56,7 @@ def delays(rng: np.random.Generator, runs: int) -> str:
     aurocs = 0.65, 0.8, 0.95, 0.35
     lines = [f"| Calibration examples | Clean requests first | {' | '.join(map(str, aurocs))} |"]
     lines.append("|---|---|" + "---|" * len(aurocs))
-    for examples, clean in (200, 0), (1000, 0), (200, 500):
+    for examples, clean in (70, 0), (200, 0), (1000, 0), (70, 500):
         cells = []
         for auroc in aurocs:
             alarms = [run(rng, examples, EVERY, clean + 1000, auroc, clean)[0] for _ in range(runs)]

@@ -103,7 +103,8 @@ def _calibrate(
     if takes_bias(likelihood) and strategy.predictor.sweeps_ridges and not strategy.fits_bias:
         outputs = chain(strategy.outputs(tuning), strategy.outputs(held_back))
         warn_of_bias(likelihood, outputs, rival_scale)
-    return replace(calibration, guarantees=scores.finish(), rival_scale=rival_scale)
+    guarantees = scores.finish(strategy.tuning_novelties(calibration, tuning))
+    return replace(calibration, guarantees=guarantees, rival_scale=rival_scale)
 
 
 def _scores_with_margins(

@@ -64,6 +64,10 @@ class Strategy(ABC, Generic[PartT]):
     def outputs(self, examples: Examples[PartT]) -> Iterator[tuple[Tensor, Tensor]]:
         """Give the network's folded outputs and the targets, a few examples at a time."""
 
+    def tuning_novelties(self, calibration: Calibration, tuning: Examples[PartT]) -> Tensor | None:
+        """Each tuning example's novelty as if it were new, (n,), where it has just one."""
+        return None
+
     def fit_rival(self, calibration: Calibration, halves: list[Examples[PartT]]) -> float:
         """Find the plain network's best scale on all examples, unless `tune` has settled it."""
         return calibration.rival_scale

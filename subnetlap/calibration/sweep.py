@@ -17,7 +17,7 @@ from ..evaluation.scorers import row_sample, scorer_for
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.classes import ClassLink
 from ..likelihoods.links.real import RealLink
-from ..novelty.features import real_rows
+from ..novelty.features import NoveltyFeatures, is_flat, real_rows
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
 from ..prediction.closed_form.calibration import ForwardOnly
@@ -133,6 +133,15 @@ class Sweep(Strategy[Measured]):
 
     def outputs(self, examples: _Sample) -> Iterator[tuple[Tensor, Tensor]]:
         return ((part.columns["outputs"], part.y) for part in examples.parts)
+
+    def tuning_novelties(self, calibration: Calibration, tuning: _Sample) -> Tensor | None:
+        if not all(is_flat(part.layout) for part in tuning.parts):
+            return None
+        parts = list(joined(tuning.parts))
+        features = NoveltyFeatures.joined([part.features() for part in parts])
+        numbers = np.concatenate([part.notes["number"] for part in parts])
+        examples = send(torch.from_numpy(numbers.astype(int)), features.classes.device)
+        return calibration.novelty.held_out(features, examples, calibration.state)
 
     def fit_rival(self, calibration: Calibration, halves: list[_Sample]) -> float:
         tuning, held_back = halves

@@ -23,7 +23,8 @@ MOST_EXAMPLES = 20_000  # whose scores are kept
 MOST_POSITIONS = 64  # that are kept of one example, unless each output has a column
 CONFIDENCE = 0.9  # of abstention, by default
 RANKINGS = ("margin", "log_odds", "doubt")  # a calibration of classes has one of these tables
-TABLES = ("misfit", "class_misfit", "class", "novelty", "example_novelty", *RANKINGS, "wrong")
+_MONITORED = ("example_novelty", "tuning_novelty")
+TABLES = ("misfit", "class_misfit", "class", "novelty", *_MONITORED, *RANKINGS, "wrong")
 
 _BEYOND_THE_MOST_NOVEL = 1.0  # standard deviations, from where nothing is accepted
 _MOST_NAMED = 8  # classes or outputs in a warning
@@ -37,6 +38,7 @@ class Guarantees:
     position. `misfit` is the true target's conformal score, and `novelty` the prediction's.
     `class_misfit` has the misfits at positions of each `class` that an example holds.
     `example_novelty` has one column, the mean over all real positions, with a target or not.
+    `tuning_novelty` has the other examples', across folds, where an example has just one.
 
     `wrong` says whether the likeliest class was wrong, beside one of the `RANKINGS`: the `margin`
     of all the examples; or, of the held-back ones, its `log_odds`, which format version 2 negates
@@ -103,9 +105,9 @@ class Guarantees:
         return PValueRule(self._novelties.scores, self._novelties.p_values())
 
     def example_novelties(self) -> Tensor:
-        """Each held-back example's mean novelty, (n,). Version 2 knows only labelled positions."""
-        table = self.tables.get("example_novelty", self._table("novelty"))
-        means = table.nanmean(dim=1)
+        """Each example's mean novelty, (n,). Version 2 knows only the labelled positions."""
+        held_back = self.tables.get("example_novelty", self._table("novelty"))
+        means = torch.cat([held_back.nanmean(dim=1), self._table("tuning_novelty")[:, 0]])
         return means[~means.isnan()].double()
 
     def saved(self) -> Saved:

@@ -82,12 +82,17 @@ class HeldBackScores:
             for outputs, y in pieces:
                 self._add_to_record("margin", *top_margin(outputs), self._hard_labels(y))
 
-    def finish(self) -> Guarantees:
-        """Give the guarantees that a uniform sample of the examples backs."""
+    def finish(self, tuning_novelties: Tensor | None = None) -> Guarantees:
+        """Give the guarantees that a uniform sample of the examples backs.
+
+        The other examples' `tuning_novelties`, (n,), serve a monitor alone.
+        """
         shapes = list(self._real_shapes)
         by_output = len(shapes) == 1 and math.prod(shapes[0]) <= _MOST_OUTPUTS
         shape = shapes[0] if by_output else None
         tables = self._sample.sample(by_key=True) | self._record.sample(by_key=True)
+        if tuning_novelties is not None:
+            tables["tuning_novelty"] = tuning_novelties.to(CPU).float().unsqueeze(1)
         return Guarantees(tables, self._axis, shape, self._classes)
 
     def _class_tables(self, probs: Tensor, labels: Tensor, layout: OutputLayout) -> Fields:

@@ -1,7 +1,7 @@
 """A calibration's novelty: the weighted sum of its standardised scores."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,8 +36,7 @@ class Novelty(Constants):
 
         `examples` (n,) numbers the example that each row belongs to.
         """
-        if state.likelihood.is_symmetric:  # so that no class has a usual profile of its own
-            features = features._replace(classes=torch.zeros_like(features.classes))
+        features = _as_learnt(features, state)
         kinds = [k for k in SCORES.values() if _can_read(k, features) and k.weight(features)]
         scores = [kind.learn(features, state) for kind in kinds]
         values = torch.stack([score.held_out(features, examples) for score in scores], dim=1)
@@ -46,6 +45,13 @@ class Novelty(Constants):
         total = standardised(values, moments) @ weights
         deviation = total.std().clamp(min=0.1)
         return cls(scores, moments, weights / deviation), total / deviation
+
+    def held_out(self, features: NoveltyFeatures, examples: Tensor, state: FitState) -> Tensor:
+        """The novelty (n,) of the rows that `fit` saw, as if they were new."""
+        features = _as_learnt(features, state)
+        scores = cast(Iterable[Score], self.scores.values())
+        values = torch.stack([score.held_out(features, examples) for score in scores], dim=1)
+        return standardised(values, self.score_moments) @ self.weights
 
     @property
     def reads_variances(self) -> bool:
@@ -90,6 +96,13 @@ class Novelty(Constants):
         if not all(tensor.isfinite().all() for tensor in novelty.buffers()):
             raise KeyError("novelty")
         return novelty.to(device)
+
+
+def _as_learnt(features: NoveltyFeatures, state: FitState) -> NoveltyFeatures:
+    """Where the classes may be swapped, none has a usual profile of its own."""
+    if not state.likelihood.is_symmetric:
+        return features
+    return features._replace(classes=torch.zeros_like(features.classes))
 
 
 def _can_read(kind: type[Score], features: NoveltyFeatures) -> bool:

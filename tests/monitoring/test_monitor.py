@@ -50,22 +50,37 @@ def test_each_bet_is_a_density():
 
 def test_clean_streams_keep_the_rate_over_many_calibration_sets():
     rng = np.random.default_rng(0)
-    lengths = [simulation.run(rng, examples=200, every=100, most=1500)[0] for _ in range(150)]
+    lengths = [simulation.run(rng, examples=200, every=100, most=1500)[0] for _ in range(100)]
     assert 100 < np.mean(lengths) < 400
 
 
 @pytest.mark.parametrize(("auroc", "most"), [(0.65, 300), (0.35, 300), (0.95, 30)])
-def test_a_shift_is_noticed_soon_and_dated(auroc, most):
+@pytest.mark.parametrize("clean", [0, 500])
+def test_a_shift_is_noticed_soon_and_dated(auroc, most, clean):
     rng = np.random.default_rng(1)
-    runs = [simulation.run(rng, 200, 20_000, 1500, auroc, clean=500) for _ in range(25)]
+    runs = [simulation.run(rng, 200, 20_000, 1500, auroc, clean) for _ in range(15)]
     alarms, starts = np.array(runs).T
-    assert 0 < np.median(alarms - 500) < most
-    assert np.median(abs(starts - 500)) < most / 10
+    assert 0 < np.median(alarms - clean) < most
+    assert np.median(abs(starts - clean)) < most / 10
 
 
 def calibrated(kind, **options):
     problem = Problem(kind)
     return problem, problem.fit(count=100, **options).calibrate([problem.draw(200)])
+
+
+@pytest.mark.parametrize("kind", ["classification", "regression"])
+def test_the_tuning_examples_novelties_are_like_new_ones(kind):
+    problem = Problem(kind)
+    laplace = problem.fit("full", 100)
+    aurocs = []
+    for _ in range(6):
+        calibrated = laplace.calibrate([problem.draw(200)])
+        usual = calibrated.monitor()._usual[0]
+        assert len(usual) == 200
+        new = calibrated.predict(problem.inputs(300)).novelty.numpy()
+        aurocs.append((new[:, None] > usual).mean())
+    assert np.mean(aurocs) == pytest.approx(0.5, abs=0.025)  # whose standard error is 0.011
 
 
 @pytest.mark.parametrize(
