@@ -33,6 +33,7 @@ from .real_targets import tune_real_link
 from .search import TunedLink, tune_link
 from .stand_in import StandIn, find_stand_in
 from .strategy import REFERENCE, WEAK, Strategy, candidate_ridges, evidence_terms
+from .thinning import thinned
 
 _MOST_EXAMPLES = 30_000
 
@@ -79,7 +80,7 @@ class Sweep(Strategy[Measured]):
         )
         for measurement in self.predictor.measure(groups, self._grid):
             self._took_one_pass &= measurement.took_one_pass
-            measured = self._measured(measurement, sample.seen)
+            measured = thinned(self._measured(measurement, sample.seen))
             sample.offer(measured, measured.example_bytes)
         return Examples.of(sample)
 
