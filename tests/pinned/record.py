@@ -1,7 +1,7 @@
 """Write numbers.safetensors, with `python -m tests.pinned.record`.
 
-The stored numbers are those of commit 7e236eb. Record them again only for a deliberate change of
-the library's results, and then name the cases that it is meant to change:
+Record the numbers again only for a deliberate change of the results, and then name the cases that
+it is meant to change. A kept file's numbers must never change.
 `python -m tests.pinned.record NAME ...` leaves all others as they are.
 """
 
