@@ -28,7 +28,8 @@ CALIBRATION = "Shifted calibration error"
 NEW_CLASSES = "AUROC on new classes"
 FAR = "AUROC on far data"
 TURNS = [f"{angle}°" for angle in ANGLES]
-PLOTTED = (OURS, SCALED, HOTTEST, ONE_PASS, "Ensemble of 5", "laplace-torch default")
+# Not every network has the last, so the others keep their colours.
+PLOTTED = (OURS, SCALED, HOTTEST, ONE_PASS, "laplace-torch default", "Ensemble of 5")
 _CIFAR = "holds images.tar.gz, other_classes.tar.gz and cifar10_resnet20.pt"
 
 Scores = dict[str, float]  # by name; a shift's name has its NLL
