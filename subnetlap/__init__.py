@@ -24,6 +24,7 @@ from .prediction.result import Prediction
 from .subnet import Subnet
 
 if TYPE_CHECKING:
+    from . import botorch as botorch
     from . import laplace_torch as laplace_torch
     from . import metrics as metrics
     from . import nn as nn
@@ -55,7 +56,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These bring laplace-torch or matplotlib with them, or are seldom used, so they load late.
-    if name in ("laplace_torch", "metrics", "nn", "plot"):
+    # These bring other libraries with them, or are seldom used, so they load late.
+    if name in ("botorch", "laplace_torch", "metrics", "nn", "plot"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

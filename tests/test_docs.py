@@ -89,7 +89,7 @@ def test_the_reference_lists_the_public_names():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
     assert [name for name in sl.__all__ if f"`sl.{name}" not in reference] == []
     modules = re.findall(r"^\| `sl\.([a-z_]+)` \| (.*) \|$", reference, re.MULTILINE)
-    assert len(modules) == 7
+    assert len(modules) == 8
     for module, names in modules:
         listed = re.findall(r"`(\w+)`", names.split(";")[0])
         assert sorted(listed) == sorted(importlib.import_module(f"subnetlap.{module}").__all__)

@@ -11,7 +11,7 @@ from torch import nn
 
 import subnetlap as sl
 
-MODULES = "gradients laplace_torch likelihoods metrics nn plot select".split()  # noqa: SIM905
+MODULES = "botorch gradients laplace_torch likelihoods metrics nn plot select".split()  # noqa: SIM905
 PUBLIC = {
     f"{module.__name__}.{name}": item
     for module in [sl, *(getattr(sl, name) for name in MODULES)]

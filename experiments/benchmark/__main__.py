@@ -20,6 +20,7 @@ from pathlib import Path
 
 from experiments.benchmark import (
     absolute,
+    blocks,
     decisions,
     default,
     gradients,
@@ -41,6 +42,7 @@ ROWS: dict[str, Callable[[Options], Report]] = {
     "greedy": absolute.greedy,
     **{name: partial(serving.row, case) for name, case in serving.CASES.items()},
     "serve-decisions": decisions.row,
+    "botorch": blocks.row,
     "gramian": gramian.row,
     "gradients": gradients.row,
     "gram": absolute.gram,
@@ -65,6 +67,7 @@ SLOW_IMPORTS = {
         "default-distilbert",
         "default-tagger",
     },
+    "botorch": {"botorch"},
     "timm": {"resnet50", "default-imagenet"},
 }
 PEER_IMPORTS = {
