@@ -362,6 +362,25 @@ def test_the_images_guide(text_of):
     assert 0.7 < number_after("photos", text) <= 1  # classes in a set; some sets are empty
 
 
+@runs("guides.tagging")
+@pytest.mark.filterwarnings("ignore::subnetlap.SubnetlapWarning")
+def test_the_tagging_guide(text_of):
+    text = text_of()
+    assert number_after("by_class=True:", text) >= 70  # percent of some thirty entities
+    assert text.count("review") == 4  # a random tagger earns no trust
+
+
+@runs("guides.downloaded")
+def test_the_guide_to_a_downloaded_model(text_of):
+    assert number_after(r"NLL\D*?", text_of()) < 0.8  # guessing has log 2 = 0.69
+
+
+@runs("quality.monitor")
+def test_the_monitor(program):
+    rows = rows_of(program())
+    assert rows["1,000"][3] < rows["1,000"][1] < 300  # a plainer shift is noticed sooner
+
+
 @runs("guides.text")
 def test_the_text_guide(text_of):
     text = text_of()
