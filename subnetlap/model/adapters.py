@@ -13,6 +13,11 @@ def is_in_prompt_encoder(name: str) -> bool:
     return "prompt_encoder" in name.split(".")
 
 
+def as_unwrapped(name: str) -> str:
+    """A tensor's name from before any adapter wrapped its layer."""
+    return ".".join(word for word in name.split(".") if word != "base_layer")
+
+
 def warn_of_other_adapters(
     model: nn.Module, keywords: Mapping[str, object], selected: Iterable[str]
 ) -> None:

@@ -11,6 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ..model.adapters import as_unwrapped
 from ..model.changes import folded
 from ..model.fingerprint import Fingerprint, architecture_of
 from ..support.devices import CPU
@@ -20,6 +21,25 @@ from .container import Json
 _UNSEEN = "new"  # in place of a digest, for a tensor that came after the fit
 
 _Shapes = Mapping[str, Sequence[int]]
+
+
+def renamed(fitted: Fingerprint, now: Fingerprint) -> Fingerprint:
+    """The fit's fingerprint under the present names, as a new adapter renames what it wraps."""
+    if architecture_of(fitted.shapes) != fitted.architecture:  # an older file has no shapes
+        return fitted
+    arrivals = {as_unwrapped(name): name for name in now.tensors if name not in fitted.tensors}
+
+    def present(name: str) -> str:
+        return name if name in now.tensors else arrivals.get(as_unwrapped(name), name)
+
+    shapes = {present(name): shape for name, shape in fitted.shapes.items()}
+    return replace(
+        fitted,
+        architecture=architecture_of(shapes),
+        tensors={present(name): digest for name, digest in fitted.tensors.items()},
+        shapes=shapes,
+        idle=frozenset(map(present, fitted.idle)),
+    )
 
 
 def renumbered(

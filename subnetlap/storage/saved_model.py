@@ -12,7 +12,7 @@ from ..model.fingerprint import Fingerprint
 from ..model.output_probe import OutputProbe
 from ..posterior.state import FitState
 from ..support.saved import Saved
-from .renumbering import renumbered
+from .renumbering import renamed, renumbered
 
 
 def model_entries(state: FitState) -> dict[str, object]:
@@ -47,7 +47,8 @@ class SavedModel:
             idle=frozenset(header.get("idle_tensors", ())),
         )
         probe = OutputProbe.restored(header["witness"]) if "witness" in header else None
-        return cls(fitted, probe, Fingerprint.of(model), source)
+        present = Fingerprint.of(model)
+        return cls(renamed(fitted, present), probe, present, source)
 
     def for_present_model(self, saved: Saved) -> tuple[Saved, Fingerprint]:
         """The entries and the fingerprint for the present model, unless it is plainly another."""

@@ -70,7 +70,7 @@ def lora(**options):
     from peft import LoraConfig
 
     sizes = {"r": 2, "target_modules": ["query", "value"], "init_lora_weights": False}
-    return LoraConfig(task_type="SEQ_CLS", **sizes, **options)
+    return LoraConfig(task_type="SEQ_CLS", **sizes | options)
 
 
 def adapted(config):
@@ -124,12 +124,13 @@ def test_a_peft_classifier_reloaded_on_its_base(config, trained, tmp_path):
         sl.load(tmp_path / "posterior", reloaded())
 
 
-def test_an_adapter_that_is_added_later_counts_once_it_is_active(tmp_path):
+@pytest.mark.parametrize("targets", [["query", "value"], ["key", "value"]], ids="+".join)
+def test_an_adapter_that_is_added_later_counts_once_it_is_active(targets, tmp_path):
     model = adapted(lora())
     laplace = sl.fit(model, LABELLED, "classification", sl.select.Named("*lora_B*"))
     wanted = laplace.predict(TOKENS)
     laplace.save(tmp_path / "posterior")
-    model.add_adapter("other", lora())
+    model.add_adapter("other", lora(target_modules=targets))
     for each in laplace, sl.load(tmp_path / "posterior", model):
         assert_same(each.predict(TOKENS), wanted)
     model.set_adapter("other")
