@@ -78,6 +78,15 @@ def axis_of_top_k(probs: Tensor, positions: tuple[int, ...]) -> int:
     return max(axes, key=lambda axis: not (probs.diff(dim=axis) > 0).any())
 
 
+def require_same_class_axis(fitted: Sequence[int], shape: Sequence[int], axis: int | None) -> None:
+    """Refuse outputs in which an extra axis has pushed the `fitted` vector off its class `axis`."""
+    if axis and len(fitted) == 1 and len(shape) > 1 and shape[-1] == fitted[0]:
+        raise SubnetlapError(
+            f"The outputs are shaped {('batch', *shape)}, but the fit's were {('batch', *fitted)}, "
+            "which fixed the class axis; put the examples on axis 0, each shaped as in the fit."
+        )
+
+
 def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     """The shape without its axes of length one."""
     return tuple(size for size in shape if size != 1)

@@ -6,6 +6,7 @@ from itertools import chain
 from ..data.batches import Batch
 from ..errors import SubnetlapError
 from ..jacobians.differentiator import Session
+from ..likelihoods.axes import require_same_class_axis
 from ..posterior.state import FitState
 from .calibration import Calibration
 from .closed_form.predictor import ClosedFormPredictor
@@ -28,6 +29,8 @@ def choose_predictor(
     if first is None:
         return ExactPredictor(session, state, calibration), groups
     _, layout = state.spec.for_outputs(session.output_shape(first), first.targets)
+    if state.output_probe is not None:
+        require_same_class_axis(state.output_probe.shape, layout.shape, layout.axis)
     groups = chain([first], groups)
     is_vocabulary = state.likelihood.link.needs_draws(layout)
     if is_vocabulary and _may_draw(session, state, calibration, wanted):

@@ -10,6 +10,7 @@ from ..activations.watcher import Watcher
 from ..data.batches import Batch
 from ..data.padding import padding_mask
 from ..errors import SubnetlapError, UnsupportedModelError
+from ..likelihoods.axes import require_same_class_axis
 from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.adjustment import Adjustment
 from ..likelihoods.links.base import Fields
@@ -163,6 +164,7 @@ class TraceableModule(ServedModule):
         shape = answer["mean"].shape
         if shape[:1] != first.shape[:1] or shape == self.shapes.output:
             raise self.shapes.axes_error(first)
+        require_same_class_axis(self.shapes.output, shape[1:], self.class_dim)
         return answer
 
     def _serve(self, args: Args, kwargs: Kwargs, first: Tensor) -> Fields:

@@ -63,6 +63,16 @@ def test_an_example_without_a_batch_axis(route, images):
         module(x[0, ..., :3] if module.exportable else x[0])
 
 
+@pytest.mark.parametrize("length", [3, 5], ids=["as many as the classes", "another"])
+def test_an_extra_axis_is_not_taken_for_the_classes(length):
+    with seeded(0):
+        model = Net(3)
+        laplace = fitted(model, X, "classification", head(model), calibrated=True, structure="kron")
+    for answer in laplace.predict, laplace.to_module():
+        with refused("put the examples on axis 0"):
+            answer(X[: 2 * length].view(2, length, 4))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_extra_axis(route):
     with refused("put the examples on axis 0"):
