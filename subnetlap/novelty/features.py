@@ -40,7 +40,7 @@ class NoveltyFeatures(NamedTuple):
     ) -> "NoveltyFeatures":
         """Gather the features of folded outputs f. Any `distances` take the place of `layers`.
 
-        `spreads` (2 or none, batch, positions, g, g) are under the weak and the reference prior.
+        `spreads` (2 or none, batch, positions, ...) are under the weak and the reference prior.
         `distances` are (batch, 1 or tokens, layers + 1).
         """
         has_variances = spreads.shape[0] > 0
@@ -141,9 +141,9 @@ def share_of_prior(spread: Tensor, prior_spread: Tensor, layout: OutputLayout) -
 
 
 def _log_traces(spreads: Tensor, layout: OutputLayout) -> Tensor:
-    """(R, batch, positions, g, g) -> (n, R)."""
-    if spreads.shape[3] == 1:
-        traces = spreads[..., 0, 0]  # by `diagonal`, torch 2.11 exports only batches of 3 or more
+    """(R, batch, positions, g, g or 1) -> (n, R)."""
+    if spreads.shape[4] == 1:
+        traces = spreads[..., 0].sum(dim=3)
     else:
         traces = spreads.diagonal(dim1=3, dim2=4).sum(dim=3)
     logs = _per_novelty(traces.movedim(0, 2), layout).clamp(min=_TINY).log()

@@ -44,7 +44,7 @@ class Basis(ABC):
 
     @abstractmethod
     def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
-        """The link's spreads (priors, examples, positions, g, g), from several covariances."""
+        """The link's spreads (priors, examples, positions, ...), from several covariances."""
 
     @abstractmethod
     def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
@@ -64,8 +64,14 @@ class Basis(ABC):
     def _along_contrasts(self, f: Tensor, covariances: Tensor) -> Tensor:
         contrasts = self.group.likelihood.link.contrasts(f.detach())
         if contrasts is None:
-            return covariances
+            return self._as_read(covariances)
         return (contrasts @ covariances * contrasts).sum(dim=(3, 4), keepdim=True)
+
+    def _as_read(self, covariances: Tensor) -> Tensor:
+        """What the link reads of covariances, and no more, as calibration keeps many of them."""
+        if self.group.likelihood.link.ignores_correlations:
+            return covariances.diagonal(dim1=3, dim2=4).unsqueeze(4).contiguous()
+        return covariances
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +137,8 @@ class SpreadsAlone(Basis):
         return Directions(contrasts, self.group.layout)
 
     def spreads(self, f: Tensor, covariances: Tensor) -> Tensor:
-        return covariances.unflatten(2, (self.group.layout.positions, -1)).sum(dim=3)
+        by_position = covariances.unflatten(2, (self.group.layout.positions, -1)).sum(dim=3)
+        return self._as_read(by_position)
 
     def fields(self, chunk: LinearChunk, covariance: Tensor, linked: Fields | None) -> Fields:
         assert linked is not None

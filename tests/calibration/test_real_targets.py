@@ -46,6 +46,19 @@ def test_each_step_of_a_forecast_has_its_own_width():
     assert_near((high - low) / (2 * 1.645), noise)
 
 
+@pytest.mark.parametrize("structure", ["kron", "diag"])
+def test_many_predicted_noises_leave_room_for_all_the_examples(structure, tmp_path):
+    torch.manual_seed(0)
+    model = Net(24)
+    subnet = head(model) if structure == "kron" else sl.Subnet.whole(model)
+    train, validation = ((flat(count), torch.randn(count, 12)) for count in (10, 60))
+    laplace = sl.fit(model, train, "heteroscedastic", subnet, structure=structure)
+    laplace.save(tmp_path / "file")
+    laplace = sl.load(tmp_path / "file", model, memory_limit=2**22).calibrate(validation)
+    p_values = laplace.predict(1e3 * flat(5)).novelty_p_value
+    assert p_values.min() == pytest.approx(1 / 21)  # a third of the 60, and the input itself
+
+
 def test_targets_in_other_units_are_saved_served_and_exported(tmp_path):
     torch.manual_seed(0)
     noise = torch.tensor([1e-3, 1.0, 1e3])

@@ -24,8 +24,8 @@ class Link:
     This one adds no field to the mean and variance, and scores by averaging over points.
 
     Covariances are (batch, positions, width, width), and novelty is (batch, positions, 1). A
-    *spread* is the variance that the calibrated link reads at a position: its covariance, or else
-    (1, 1), the sum along its `contrasts`.
+    *spread* is the variance that the calibrated link reads at a position: its covariance; or the
+    diagonal (width, 1), if it `ignores_correlations`; or (1, 1), the sum along its `contrasts`.
 
     A served module runs `predict`, `calibrated` and `output_features` under torch.compile and
     export. So those may not branch on a tensor's values, or take `len` of one.

@@ -162,7 +162,7 @@ class HeteroscedasticLink(RealLink):
         return self._scaled(f, spread, scale)
 
     def _scaled(self, f: Tensor, spread: Tensor, scale: float) -> Normal:
-        of_mean, of_log_noise = spread.diagonal(dim1=2, dim2=3).chunk(2, dim=2)
+        of_mean, of_log_noise = spread[..., 0].chunk(2, dim=2)
         bounded = torch.cat([of_mean, of_log_noise.clamp(max=_MOST_LOG_NOISE_VARIANCE)], dim=2)
         mean, variance, noise = _with_log_normal_noise(f, bounded)
         return Normal(mean, variance, scale**2 * noise)

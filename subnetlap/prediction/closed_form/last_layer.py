@@ -33,10 +33,10 @@ class Moments(NamedTuple):
         return Moments(zeros, zeros[..., :1, None])
 
     def spreads(self, link: Link, priors: int | None = None) -> Tensor:
-        """The link's spreads under the first few priors, with zeros off the diagonal."""
+        """The link's spreads under the first few priors."""
         if link.is_softmax or self.variances.shape[3] == 1:
             return self.traces[:priors]
-        return self.variances[:priors].diag_embed()
+        return self.variances[:priors].unsqueeze(4)
 
     def layer_scores(self, layout: OutputLayout) -> Tensor | None:
         """The layer's scores (batch, 1, 2) for flat outputs' novelty, if its inputs are known."""
