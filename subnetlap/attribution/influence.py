@@ -27,7 +27,7 @@ CAPTION = "Influence"
 def on_itself(session: Session, state: FitState, groups: Iterable[Batch]) -> Tensor:
     """(examples,): each labelled example's influence on itself."""
     scores = []
-    for rows in _gradients(session, state, groups):
+    for rows in _gradients(session, state, groups, gathered=False):
         blocks = state.covariance.diagonal_blocks(rows, 1)
         scores.append(convert(blocks.flatten(), session.device, session.dtype))
         del rows
@@ -74,11 +74,13 @@ def _require_room_to_join(pieces: list[Tensor]) -> None:
     require_memory(needed, pieces[0].device, "A score for each pair", "Pass fewer queries at once.")
 
 
-def _gradients(session: Session, state: FitState, groups: Iterable[Batch]) -> Iterator[Rows]:
+def _gradients(
+    session: Session, state: FitState, groups: Iterable[Batch], *, gathered: bool
+) -> Iterator[Rows]:
     """One row for each example, a chunk at a time."""
     for batch in groups:
         group = linearise(session, state.spec, batch)
-        for chunk in group.gradient_chunks(1 / state.noise**2, state.covariance):
+        for chunk in group.gradient_chunks(1 / state.noise**2, state.covariance, gathered=gathered):
             yield chunk.first
             del chunk
 
@@ -86,5 +88,5 @@ def _gradients(session: Session, state: FitState, groups: Iterable[Batch]) -> It
 def _held_gradients(session: Session, state: FitState, groups: Iterable[Batch]) -> Iterator[Held]:
     """The gradients, gathered until they fill their share of the memory limit."""
     room = budget.HELD_GRADIENTS.of(session.chunk_limit)
-    rows = _gradients(session, state, groups)
+    rows = _gradients(session, state, groups, gathered=True)
     return held(rows, room, state.covariance.row_bytes, session.dtype.itemsize)

@@ -100,14 +100,14 @@ class Linearisation:
             del chunk
 
     def gradient_chunks(
-        self, scale: float = 1.0, covariance: Covariance | None = None
+        self, scale: float = 1.0, covariance: Covariance | None = None, *, gathered: bool = False
     ) -> Iterator["LinearChunk"]:
         """Chunks with one row for each example: the gradient of its NLL, times `scale`.
 
-        They are sized for any `covariance` that is to read them.
+        They are sized for any `covariance` that is to read them, perhaps `gathered` from many.
         """
         spec = replace(self.spec, kind="ef")
-        request = spec.request(self.layout)
+        request = replace(spec.request(self.layout), gathers_rows=gathered)
         if covariance is not None:
             request = replace(request, row_bytes=covariance.row_bytes, keeps_outer_products=True)
 

@@ -96,6 +96,18 @@ def test_many_queries_keep_to_the_memory_limit_and_read_the_data_once(structure)
     assert peak < 1.5 * limit
 
 
+def test_many_layers_gradients_keep_to_the_memory_limit():
+    layers = [nn.Conv1d(24, 24, 7, padding=3) for _ in range(20)]
+    model = seeded(nn.Sequential(*layers, nn.Flatten(), nn.Linear(48, 2)), 0.15)
+    x, y, limit = normal(24, 24, 2), torch.arange(24) % 2, 2**23
+    options = {"structure": "diag", "memory_limit": limit}
+    laplace = sl.fit(model, (x[:4], y[:4]), "classification", everything(model), **options)
+    on_itself = laplace.influence((x[:2], y[:2]))
+    scores, peak = peak_of(lambda: laplace.influence((x, y), (x[:2], y[:2])))
+    assert_matches(scores.diagonal(), on_itself)
+    assert peak < 1.5 * limit
+
+
 def test_a_weak_prior_in_data_space_needs_few_gradients_at_once(monkeypatch):
     monkeypatch.setattr(gram, "_MOST_ROOTS", 0)
     monkeypatch.delattr(gram.GramCovariance, "_root")

@@ -71,6 +71,7 @@ CALLS = {
     "predict": lambda p, laplace, data: laplace.predict(data),
     "tune": lambda p, laplace, data: laplace.tune(data, bounds=(1, 10)),
     "update": lambda p, laplace, data: laplace.update(data),
+    "influence": lambda p, laplace, data: laplace.influence(data, data),
 }
 
 

@@ -48,6 +48,8 @@ CALLS = {
     "tune": lambda p, laplace, _: laplace.tune(),
     "tune on data": lambda p, laplace, _: laplace.tune(p.batches(), bounds=(1, 10)),
     "update": lambda p, laplace, _: laplace.update(p.batches()),
+    "influence": lambda p, laplace, _: laplace.influence(p.batches(), p.batches()),
+    "leave_one_out": lambda p, laplace, _: laplace.leave_one_out(p.batches()),
     "sample": lambda p, laplace, _: laplace.sample(2),
     "sample_targets": lambda p, laplace, _: laplace.sample_targets(p.x, 2),
     "save and load": save_and_load,

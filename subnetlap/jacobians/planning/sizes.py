@@ -10,6 +10,7 @@ from ...subnet import TensorPart
 from ...support import budget
 from ..engines.functional import DIRECTIONS_AT_ONCE
 from ..engines.layerwise import Observe, Recording
+from ..engines.rules.reducer import Reducer
 from .profile import ForwardProfile
 
 # Small activations stay in a CPU's cache, but every chunk reads all the weights, so a large model
@@ -21,6 +22,7 @@ _CPU_OVERHEAD_BYTES = 2**19
 _CPU_DIRECTION_BYTES = 2**21
 _CPU_GRAPH_BYTES = 2**28  # that every direction then goes through
 _MOST_AT_ONCE = 64
+_GATHERED_COPIES = 8  # so that a chunk's rows fit in the smaller share that they are gathered in
 _DERIVED_COPIES = 5  # of a derived weight, that its backward pass holds for an example
 
 
@@ -32,6 +34,7 @@ class Footprint:
     per_direction: int = 0
     widest: int = 0  # of the readings of one use
     expanded: int = 0  # for each direction, if outer products are multiplied out
+    gathered: int = 0  # for each direction, if all tensors' rows are held in their smallest form
 
     @classmethod
     def of(cls, recording: Recording) -> "Footprint":
@@ -56,7 +59,16 @@ class Footprint:
             per_direction=2 * sum(readings) // examples + 3 * deferred,
             widest=max(readings, default=0) // examples,
             expanded=3 * max((use.part.count for use in uses if use.reducer.layer), default=0),
+            gathered=sum(_smallest_size(use.reducer, use.part) for use in uses),
         )
+
+
+def _smallest_size(reducer: Reducer, part: TensorPart) -> int:
+    """The numbers in one use's share of a row, as two sides or else multiplied out."""
+    if reducer.layer is None:
+        return part.count if reducer.factor is None else sum(part.shape)
+    form = reducer.layer.form
+    return min(part.count, form.groups * reducer.layer.positions * (form.inputs + form.outputs))
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,7 @@ class RowRequest:
     row_bytes: int = 0  # that it needs for each row
     example_bytes: int = 0  # that it needs for each example
     keeps_outer_products: bool = False  # it never multiplies a layer's outer products out
+    gathers_rows: bool = False  # it holds all tensors' rows at once, as `held` does
     sums_directions: bool = False  # it loses nothing if they come one at a time
     counts_positions: bool = False  # it needs to know which of a layer's positions are padding
     observe: Observe | None = None  # if it wants to see the forward passes too
@@ -109,6 +122,8 @@ def divide(
     row = request.row_bytes + itemsize * footprint.per_direction
     if not request.keeps_outer_products:
         row += itemsize * footprint.expanded
+    if request.gathers_rows:
+        row += _GATHERED_COPIES * itemsize * footprint.gathered
     row += 3 * itemsize * sum(p.count for e, ps in assigned.items() if e != "layerwise" for p in ps)
     if "functional" in assigned:
         fixed += functional_bytes(profile, assigned["functional"], itemsize)
