@@ -4,9 +4,9 @@
 
 Each row prints a Markdown table and writes OUT/benchmark-ROW.json. Every contender runs in a fresh
 process, is warmed up, and counts with its fastest of three runs (two, if they are long); the rows
-greedy, gram, large, memory and default-* run once. Peak memory is above the process with its model
-and data, but in default-* that of the whole process. A row fails if its contenders' results differ.
-Run it on an otherwise idle machine.
+greedy, gram, large, memory, influence-* and default-* run once. Peak memory is above the process
+with its model and data, but in default-* that of the whole process. A row fails if its contenders'
+results differ. Run it on an otherwise idle machine.
 
 To judge a change, run with `--ours-only --out before`, and then `--ours-only --baseline before`.
 """
@@ -25,6 +25,7 @@ from experiments.benchmark import (
     default,
     gradients,
     gramian,
+    influence,
     kronecker,
     scaling,
     serving,
@@ -45,6 +46,7 @@ ROWS: dict[str, Callable[[Options], Report]] = {
     "botorch": blocks.row,
     "gramian": gramian.row,
     "gradients": gradients.row,
+    **{name: partial(influence.row, case) for name, case in influence.CASES.items()},
     "gram": absolute.gram,
     "large": absolute.large,
     "memory": absolute.memory,
@@ -74,6 +76,7 @@ PEER_IMPORTS = {
     "laplace.curvature.backpack": {*CASES, *kronecker.CASES},
     "torchjd.autogram": {"gramian"},
     "opacus": {"gradients"},
+    "kronfluence": set(influence.CASES),
 }
 
 

@@ -46,6 +46,7 @@ def isolated(call: Callable[[], T], timeout: float | None = None) -> T:
 def _answer(sender: Connection, call: Callable[[], object]) -> None:
     # The peers warn about their own internals, once per process.
     warnings.filterwarnings("ignore", "Full backward hook is firing|There is a performance drop")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="kronfluence")
     try:
         result = call()
     except Exception:

@@ -115,7 +115,8 @@ def test_a_row_of_the_benchmark(program, row, tmp_path):
         assert 0 < line["ms per example"] < math.inf
         assert f"| {line['task']} | {line['contender']} | {line['setting']} |" in printed
     differences = [value for name, value in record["figures"].items() if "difference" in name]
-    if row in ("greedy", "gram", "large", "memory", "resnet50", "scaling"):  # these have no peer
+    has_no_peer = row in ("greedy", "gram", "large", "memory", "resnet50", "scaling")
+    if has_no_peer or "not installed" in record["title"]:
         assert any("fit" in line["task"] for line in record["lines"])
     else:
         assert max(differences) < TOLERANCE / 10
@@ -379,6 +380,27 @@ def test_the_guide_to_a_downloaded_model(text_of):
 def test_the_monitor(program):
     rows = rows_of(program())
     assert rows["1,000"][3] < rows["1,000"][1] < 300  # a plainer shift is noticed sooner
+
+
+@runs("quality.attribution")
+def test_attribution(text_of):
+    rows = rows_of(text_of())
+    assert rows["kron"][0] > max(0.2, rows["diag"][0])
+    assert 0.75 < rows["leave_one_out's own, on the targets left out"][0] <= 1
+
+
+@runs("guides.wrong_labels")
+def test_the_guide_to_wrong_labels(text_of):
+    found, wrong = map(int, re.search(r"influence finds (\d+) of (\d+)", text_of()).groups())
+    assert found > wrong / 2
+
+
+@runs("guides.second_task")
+def test_the_guide_to_a_second_task(text_of):
+    lines = re.findall(r"(.+?) +upright (\S+)%, sideways (\S+)%", text_of())
+    accuracies = {name: np.array(pair, dtype=float) for name, *pair in lines}
+    moved = {name: abs(each - accuracies["first task alone"]) for name, each in accuracies.items()}
+    assert moved["kron at 0.01"].sum() < moved["no penalty"].sum()
 
 
 @runs("guides.text")
