@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import SubnetlapError
 from ..posterior.state import FitState
+from ..support.devices import CPU, send
 from ..support.saved import Saved
 from .base import OTHER_AXES, Score, moments_of, standardised
 from .features import NoveltyFeatures
@@ -27,9 +28,9 @@ class Profiles(NamedTuple):
     classes: Tensor  # (m,)
     owners: Tensor | None = None  # (n,): each row's profile, if several share one
 
-    def where(self, mask: Tensor) -> "Profiles":
-        """The profiles at which the booleans (m,) are true."""
-        return Profiles(self.values[mask], self.classes[mask])
+    def at(self, index: Tensor) -> "Profiles":
+        """The profiles at these places."""
+        return Profiles(self.values[index], self.classes[index])
 
 
 class ProfileDistance(Score):
@@ -58,12 +59,13 @@ class ProfileDistance(Score):
         profiles = self.profiles(features)
         if profiles.owners is not None:
             examples = torch.empty_like(profiles.classes).index_put((profiles.owners,), examples)
-        folds = examples.unique(return_inverse=True)[1] % _FOLDS
+        folds = examples.to(CPU).unique(return_inverse=True)[1] % _FOLDS
         distances = profiles.values.new_empty(len(folds))
         for fold in folds.unique():
-            in_fold = folds == fold
-            without_fold = type(self)(**_usual(profiles.where(~in_fold)))
-            distances[in_fold] = without_fold._distances(profiles.where(in_fold))
+            inside = send((folds == fold).nonzero()[:, 0], distances.device)
+            outside = send((folds != fold).nonzero()[:, 0], distances.device)
+            without_fold = type(self)(**_usual(profiles.at(outside)))
+            distances[inside] = without_fold._distances(profiles.at(inside))
         return distances if profiles.owners is None else distances[profiles.owners]
 
     @classmethod

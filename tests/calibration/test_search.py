@@ -83,4 +83,4 @@ def test_the_search_does_not_launch_kernels_on_the_device():
     with Meter() as meter:
         laplace.calibrate([(p.x, p.y)])
     assert meter.kernels.total() < 2500
-    assert meter.waits.total() < 200  # there would be one for each NLL
+    assert meter.waits.total() < 200, meter.waits  # there would be one for each NLL

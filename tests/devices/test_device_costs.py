@@ -126,7 +126,7 @@ def largest_chunk(device, **options):
         pass
 
     def stop_at_a_chunk(_, args):
-        if len(args[0]) > 2:
+        if len(args[0]) > 3:  # the trials take fewer
             raise Seen(len(args[0]))
 
     model.register_forward_pre_hook(stop_at_a_chunk)

@@ -63,7 +63,8 @@ def test_an_adapter_switched_off_and_on_again():
         ids = torch.randint(9, (4, 5))
     x = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     laplace = sl.fit(model, [(x, ids[:, 0] % 2)], "classification", sl.select.Named("*lora_B*"))
-    with model.disable_adapter(), another_function():
+    no_variance = pytest.warns(sl.SubnetlapWarning, match="variance is zero")
+    with model.disable_adapter(), no_variance, another_function():
         laplace.predict(x)
     laplace.predict(x)
 

@@ -68,5 +68,5 @@ def assert_same(first, second, tolerance=1e-6):
     assert first._fields.keys() == second._fields.keys()
     for name, value in first._fields.items():
         torch.testing.assert_close(
-            value, getattr(second, name), rtol=tolerance, atol=tolerance, msg=name
+            value, second._fields[name], rtol=tolerance, atol=tolerance, msg=name
         )
