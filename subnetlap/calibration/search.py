@@ -100,7 +100,7 @@ class Search:
         self._state = state
         self._quadrature = quadrature
         self._clean = for_search(clean)
-        self._at_ridge: dict[int, float] = {}  # the lowest NLL at each ridge that was tried
+        self._at_ridge: dict[int, tuple[Choice, float]] = {}  # those tried: the best, and its NLL
         self._allowance = state.likelihood.link.allowance
         self._best_nll = math.inf
         self._log_scales = (0.0, 0.0)  # the bounds on the scale
@@ -137,8 +137,7 @@ class Search:
         if not math.isfinite(most):
             return None
         for ridge in range(self._widest_ridge(best, most), -1, -1):
-            choice = self._best_scale(ridge, self._clean_nll, _ROUGH)
-            narrowness = guidance.narrowness(ridge, self.noise(choice))
+            narrowness = guidance.narrowness(ridge, self._noise_at(ridge))
             if narrowness >= 1 or (0 < ridge <= best and self._nll_at(ridge - 1) > most):
                 break
         if narrowness > _FAR_NARROWER:
@@ -231,9 +230,20 @@ class Search:
         return low
 
     def _nll_at(self, ridge: int) -> float:
+        _, nll = self._best_at(ridge)
+        return nll
+
+    def _noise_at(self, ridge: int) -> float:
+        """The noise factor that suits a ridge. One that is not free takes no search."""
+        if not self._state.likelihood.noise.is_free:
+            return self._state.noise
+        choice, _ = self._best_at(ridge)
+        return self.noise(choice)
+
+    def _best_at(self, ridge: int) -> tuple[Choice, float]:
         if ridge not in self._at_ridge:
             choice = self._best_scale(ridge, self._clean_nll, _ROUGH)
-            self._at_ridge[ridge] = self._clean_nll(choice)
+            self._at_ridge[ridge] = choice, self._clean_nll(choice)
         return self._at_ridge[ridge]
 
     def _nll(self, data: Sequence[Positions], choice: Choice) -> float:

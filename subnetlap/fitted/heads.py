@@ -91,7 +91,10 @@ class Heads(Joined):
             return view.calibrate(self._for_view(index, replay), for_head, own_options, level)
 
         def at_narrowest(index: int, view: SingleOutput) -> SingleOutput:
-            if math.isclose(widest[index].state.covariance.level, level):
+            found = widest[index].calibration
+            assert found is not None
+            # A link that reads no variance is the same under any prior.
+            if not found.reads_variance or math.isclose(found.state.covariance.level, level):
                 return widest[index]
             return calibrate(index, view, level)
 
@@ -104,7 +107,7 @@ class Heads(Joined):
             views = start.views()
             widest = self._each_head(views, calibrate)
             level = max(view.state.covariance.level for view in widest)
-            return start._with_calibrations(self._each_head(views, at_narrowest))
+            return start._with_calibrations(self._each_head(views, at_narrowest), level)
 
     def evaluate(self, data: Data, unfamiliar: Inputs | Data | None) -> PerHead:
         def evaluate(index: int, view: SingleOutput) -> Report:

@@ -81,9 +81,8 @@ class Joined(Fitted):
             return self._replaying(groups)
         return self._replaying(groups, self.labelled(shifted, "Calibrate", Split.VALIDATION))
 
-    def _with_calibrations(self, views: Sequence[SingleOutput]) -> Self:
-        """This posterior at the prior that these views share, with their calibrations."""
-        factor = views[0].state.covariance.level / self.state.covariance.level
-        state = self.state.rescaled(factor, self.state.noise)
+    def _with_calibrations(self, views: Sequence[SingleOutput], level: float) -> Self:
+        """This posterior at a prior's `level`, with the views' calibrations, which hold there."""
+        state = self.state.rescaled(level / self.state.covariance.level, self.state.noise)
         calibrations = [view.calibration for view in views if view.calibration is not None]
         return replace(self, state=state, calibration=ViewCalibrations.of(state, calibrations))

@@ -59,7 +59,7 @@ class Preference(Joined):
             sides = self._for_view(_SINGLES, replay)
             level = pairs.state.covariance.level
             rewards = rewards.calibrate(sides, shifted=None, options=Options(), level=level)
-            return self._with_calibrations([pairs, rewards])
+            return self._with_calibrations([pairs, rewards], level)
 
     def evaluate(self, data: Data, unfamiliar: Inputs | Data | None) -> Report:
         return self.views()[_PAIRS].evaluate(data, unfamiliar)

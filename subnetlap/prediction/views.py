@@ -36,7 +36,7 @@ class ViewCalibrations:
 
     @classmethod
     def of(cls, state: FitState, each: Sequence[Calibration]) -> Self:
-        """Join calibrations that were all made at the prior of `state`."""
+        """Join calibrations that all hold at the prior of `state`."""
         pairs = zip(each, view_states(state), strict=True)
         return cls(state, [replace(calibration, state=view) for calibration, view in pairs])
 

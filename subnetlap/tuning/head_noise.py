@@ -62,7 +62,9 @@ def _likeliest_factor(
 
     sample = TableSample(_MOST_TARGETS, budget.SAMPLE.of(session.memory_limit))
     for group in groups:
-        for chunk in output_chunks(linearise(session, spec, group), covariance):
+        linear = linearise(session, spec, group)
+        # The plain network needs only the outputs, so it takes the chunks with the fewest rows.
+        for chunk in linear.gradient_chunks() if plain else output_chunks(linear, covariance):
             squares = spec.likelihood.noise.squares(chunk.f, chunk.y).flatten()
             variances = torch.zeros_like(squares)  # like the squares, in units of the noise
             if not plain:
