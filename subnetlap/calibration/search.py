@@ -189,10 +189,11 @@ class Search:
             plain = self._with_pseudo_examples(_PSEUDO_ENTROPY / max(entropy, 1e-12), count)
         self._clean = [part.smoothed(plain, _SMOOTHING) for part in self._clean]
         lowest = math.log(plain) - _REACH
-        if is_noise_free:
+        totals = self._state.totals
+        if is_noise_free or totals.squares:  # the latter for a regression head
             # A few residuals can all be put down to a wide prior, which leaves no noise for inputs
             # that the data pins down. The training residuals show that there is some.
-            trained = math.sqrt(self._state.totals.squares / self._state.totals.outputs)
+            trained = math.sqrt(totals.squares / totals.outputs)
             lowest = math.log(min(plain, max(trained, 1e-3 * plain)))
         self._log_scales = (lowest, math.log(plain) + _REACH)
 

@@ -173,7 +173,7 @@ class Stream:
         data = self._batches(may_be_a_pair=True)
         try:
             items = len(data)
-        except TypeError:  # an iterator, or a loader of one
+        except (TypeError, NotImplementedError):  # an iterator, or a loader of one
             return math.inf
         return items if self.is_collated else items * len(first)
 

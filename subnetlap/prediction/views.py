@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ..posterior.state import FitState
+from ..posterior.state import FitState, Totals
 from ..support.saved import Saved
 from .calibration import Calibration
 
@@ -12,19 +12,29 @@ from .calibration import Calibration
 def view_states(state: FitState) -> list[FitState]:
     """A state for each view. They share the covariance; the output probe stays with `state`."""
     states = []
-    for view, output in zip(state.likelihood.views(), state.output.views(), strict=True):
+    pairs = zip(state.likelihood.views(), state.output.views(), strict=True)
+    for index, (view, output) in enumerate(pairs):
         is_side_of_pair = state.output.pairs and not output.pairs
         view_state = replace(
             state,
             spec=replace(state.spec, likelihood=view.likelihood, class_dim=view.class_dim),
             output=output,
             arity=state.arity // 2 if is_side_of_pair else state.arity,
+            totals=_view_totals(state, index),
             output_probe=None,
             residual_squares=None,
         )
         vars(view_state)["covariance"] = state.covariance  # with its decompositions
         states.append(view_state)
     return states
+
+
+def _view_totals(state: FitState, index: int) -> Totals:
+    """The fit's totals, with a regression head's own residuals where those were kept."""
+    if state.residual_squares is None:
+        return state.totals
+    squares, count = state.residual_squares[index].tolist()
+    return replace(state.totals, squares=squares, outputs=round(count)) if count else state.totals
 
 
 @dataclass(frozen=True, eq=False)

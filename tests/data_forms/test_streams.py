@@ -65,3 +65,15 @@ def test_the_split_picks_a_graphs_mask_whatever_the_caption(row, split):
     masks = {each.value: torch.arange(4) == index for index, each in enumerate(Split)}
     (group,) = stream_of(Data(x=X, y=Y, **masks), OnNodes(3, 2)).labelled("Tune", split=split)
     assert group.origin[:, 1].tolist() == [row]
+
+
+def test_a_loader_may_refuse_to_give_its_length():
+    class Endless:
+        def __iter__(self):
+            yield X, Y
+
+        def __len__(self):
+            raise NotImplementedError
+
+    (group,) = stream_of(Endless()).labelled("", split=Split.TRAINING)
+    assert torch.equal(group.tensors[0], X)

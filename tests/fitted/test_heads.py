@@ -254,3 +254,28 @@ def test_a_changed_model_is_refused_before_the_data_is_looked_at(method):
         next(model.parameters()).add_(1)
     with pytest.raises(sl.SubnetlapError, match=r"^The posterior is stale"):
         getattr(laplace, method)(3)
+
+
+def test_a_heads_noise_stays_at_or_above_its_training_residuals():
+    """Errors that grow away from the data could all be put down to a wide prior."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1)).requires_grad_(False)
+    x = torch.randn(60, 2)
+    residuals = 0.3 * torch.randn(60, 1)
+    far = 3 * torch.randn(24, 2)
+    errors = 0.3 * torch.randn(24, 1) * far.norm(dim=1, keepdim=True)
+    one_head = Wrapped(model, lambda result: (result,))
+    laplace = sl.fit(one_head, [(x, (model(x) + residuals,))], ("regression",))
+    (prediction,) = laplace.calibrate([(far, (model(far) + errors,))]).predict(x[:1])
+    trained = float(residuals.square().mean())
+    assert float(prediction.noise_variance) == pytest.approx(trained, rel=1e-2)
+
+
+def test_a_head_that_reads_no_variance_is_calibrated_once(monkeypatch):
+    counting = Mock(wraps=sl.fitted.single.calibrate)
+    monkeypatch.setattr("subnetlap.fitted.single.calibrate", counting)
+    laplace = sl.fit(MODEL, [sample(60)], BOTH)
+    calibrated = laplace.calibrate([sample(90, seed=1)])
+    softmaxes = [call.args[1].likelihood.link.is_softmax for call in counting.call_args_list]
+    assert softmaxes.count(True) == 1
+    assert_predicted(calibrated.predict(X)["box"], BOX, X, calibrated, 1e-6)
