@@ -17,8 +17,7 @@ from ..data.padding import has_decoder_inputs
 from ..jacobians.differentiator import Session
 from ..model.layout import OutputLayout
 from ..support.devices import is_out_of_memory, widen
-from .passes import run_and_show
-from .products import Product
+from .products import Product, showing_products
 from .watched import WatchedLayer, WatchedLayers
 from .watcher import token_count
 
@@ -78,7 +77,7 @@ def _of_examples(session: Session, batch: Batch, layout: OutputLayout) -> list[W
     tokens = token_count(layout)
     by_token = [call for call in calls if _has_tokens(call, examples * tokens, layout)]
     if tokens > 1 and by_token and by_token[-1] is calls[-1]:
-        if has_decoder_inputs(_by_name(batch)):  # the encoder's length may be the same by chance
+        if has_decoder_inputs(batch.named_inputs()):  # the encoder may be as long by chance
             by_token = by_token[-1:]
         return [_by_row(call) for call in by_token]
     layers = []
@@ -117,7 +116,7 @@ def _can_be_pooled(call: _Call, padding: _Padding, batch: Batch) -> bool:
 
 
 def _padding_of(batch: Batch) -> _Padding:
-    inputs = _by_name(batch)
+    inputs = batch.named_inputs()
     tensors = batch.tensors
     if batch.lists:
         return _Padding.HIDDEN
@@ -131,11 +130,6 @@ def _padding_of(batch: Batch) -> _Padding:
     if not any(x.ndim == 3 for x in tensors):
         return _Padding.NONE
     return _Padding.UNLIKELY if len(tensors) == 1 else _Padding.HIDDEN
-
-
-def _by_name(batch: Batch) -> dict[str, object]:
-    args, kwargs = batch.arguments()
-    return dict(zip(batch.argument_names, args, strict=False)) | kwargs
 
 
 def _calls_of_some_examples(
@@ -182,7 +176,7 @@ def _survey(session: Session, batch: Batch) -> list[_Call]:
     calls: list[_Call] = []
     inputs: list[Tensor] = []  # kept, so that no other takes the identity of one
 
-    def see(product: Product) -> None:
+    def see(product: Product, _: object) -> None:
         if id(product.weight) not in positions or product.inputs.ndim < 2:
             return
         vectors = widen(product.inputs.detach())
@@ -195,7 +189,7 @@ def _survey(session: Session, batch: Batch) -> list[_Call]:
         inputs.append(product.inputs)
 
     restarts = session.sandbox.restarts
-    run_and_show(session, batch.to(session.device), see)
+    session.sandbox.run(batch.to(session.device), showing_products(see))
     if session.sandbox.restarts != restarts:  # some layers were seen twice
         return _survey(session, batch)
     counts = Counter(call.position for call in calls)

@@ -1,6 +1,6 @@
 """Forward passes in a session that are made only to watch the layers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ..data.batches import Batch
 from ..jacobians.differentiator import Session
-from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..model.layout import OutputLayout
 from ..support.devices import is_out_of_memory, send
-from .products import Product, name_of, product_of
+from .products import showing_products
 from .statistics import ActivationStatistics
 from .watched import Projections
 from .watcher import Activations, Watcher, token_count
@@ -93,10 +92,11 @@ class WatchedPasses:
             batch = batch.map(Tensor.detach)
         batch = batch.to(self.session.device)
         watcher = self.watcher(batch)
+        handler = showing_products(lambda product, _: watcher.see(product))
         if not batch.is_whole:
-            outputs = run_and_show(self.session, batch, watcher.see)
+            outputs = self.session.sandbox.run(batch, handler)
             return self._detached(outputs, watcher.finish(outputs, layout))
-        outputs = run_and_show(self.session, batch.with_every_row(), watcher.see)
+        outputs = self.session.sandbox.run(batch.with_every_row(), handler)
         rows = torch.from_numpy(batch.origin[:, 1]).to(outputs.device)
         return self._detached(outputs[rows], watcher.finish(outputs, layout).rows(rows))
 
@@ -105,19 +105,6 @@ class WatchedPasses:
         if self.session.differentiable:
             return outputs, activations
         return outputs.detach(), Activations(*map(Tensor.detach, activations))
-
-
-def run_and_show(session: Session, batch: Batch, see: Callable[[Product], None]) -> Tensor:
-    """Run a batch that is on the session's device, and hand each layer's call to `see`."""
-
-    def handle(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        result = func(*args, **kwargs)
-        product = product_of(name_of(func), args, kwargs)
-        if product is not None:
-            see(product)
-        return result
-
-    return session.sandbox.run(batch, handle)
 
 
 def _token_keys(keys: np.ndarray, is_kept: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..jacobians.outer import MatrixForm
-from ..model.interceptor import Args, Kwargs, TorchFunction
+from ..model.interceptor import Args, Handler, Kwargs, TorchFunction
 
 _ATTENTION = "multi_head_attention_forward"
 _CONVOLUTIONS = {"conv1d": F.conv1d, "conv2d": F.conv2d, "conv3d": F.conv3d}
@@ -88,6 +88,19 @@ def product_of(name: str, args: Args, kwargs: Kwargs) -> Product | None:
         is_plain = weight.ndim == 2 and "alpha" not in named and "beta" not in named
     options = {key: named[key] for key in _USUAL_OPTIONS if not _is_usual(key, named.get(key))}
     return Product(name, named["input"], weight, named.get("bias"), options) if is_plain else None
+
+
+def showing_products(see: Callable[[Product, object], None]) -> Handler:
+    """A handler for a sandbox's pass, which hands each layer's call and its result to `see`."""
+
+    def handle(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        result = func(*args, **kwargs)
+        product = product_of(name_of(func), args, kwargs)
+        if product is not None:
+            see(product, result)
+        return result
+
+    return handle
 
 
 def _is_usual(option: str, value: object) -> bool:

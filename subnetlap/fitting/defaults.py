@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..data.batches import Batch, check_finite
+from ..errors import in_brief
 from ..jacobians.differentiator import Differentiator
 from ..likelihoods.links.classes import ClassLink
 from ..posterior.few_examples import FEW_EXAMPLES
@@ -35,6 +36,7 @@ _STORED_NUMBERS = 2**26  # in the rows that an exact posterior in data space kee
 _SHARE_OF_FORWARD = 0.25
 _UNFELT_WORK = 10**6
 _TABLE_FOR_FEW = 10**7  # elements of its closed form, where the examples are few
+_WHY_KRON = "Kronecker factors, as an exact posterior would cost too much"
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +126,7 @@ class _Job:
         if not last.has_closed_form:
             why = "no layer gives the outputs in closed form, and these are the cheapest to reach"
         names = list(dict.fromkeys(name.rpartition(".")[0] or name for name in subnet.counts))
-        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+        listed = in_brief(names)
         noun = "layer" if len(names) == 1 else "layers"
         summary = (
             f"the last {noun} {listed}, with {len(subnet):,} of the {self.all_named}, as {why}"
@@ -134,8 +136,7 @@ class _Job:
         if curvature == "ggn" and self._is_exact_cheap(len(subnet)):
             exact = "an exact posterior, which is cheap"
             return Choice(subnet, "auto", curvature, (summary, exact))
-        why_kron = "Kronecker factors, as an exact posterior would cost too much"
-        return Choice(subnet, "kron", curvature, (summary, why_kron, *reasons))
+        return Choice(subnet, "kron", curvature, (summary, _WHY_KRON, *reasons))
 
     def whole_layers(self) -> Choice:
         """As many layers as are affordable, from the output back."""
@@ -156,8 +157,7 @@ class _Job:
         if why_exact:
             exact = f"an exact posterior, as {why_exact}"
             return Choice(subnet, "auto", self.arguments.spec.kind, (summary, *limits, exact))
-        why_kron = "Kronecker factors, as an exact posterior would cost too much"
-        return Choice(subnet, structure, curvature, (summary, *limits, why_kron, *reasons))
+        return Choice(subnet, structure, curvature, (summary, *limits, _WHY_KRON, *reasons))
 
     def _is_exact_cheap(self, size: int) -> bool:
         """Whether a last layer of `size` weights can be taken exactly."""

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..activations.products import name_of, product_of
+from ..activations.products import Product, showing_products
 from ..data.batches import Batch
 from ..model.calling import ModelCall
-from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..model.pairs import singles
 from ..model.sandbox import Sandbox, sandboxed
 from ..prediction.closed_form.checking import checked_pass, reaching
@@ -53,16 +52,13 @@ def forward_work(call: ModelCall, batch: Batch) -> int:
     """The multiply-adds of the model's Linear layers and convolutions, for the first example."""
     work = 0
 
-    def count(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def count(product: Product, result: object) -> None:
         nonlocal work
-        result = func(*args, **kwargs)
-        product = product_of(name_of(func), args, kwargs)
-        if product is not None and isinstance(result, Tensor):
+        if isinstance(result, Tensor):
             work += result.numel() * product.form.inputs
-        return result
 
     with sandboxed(call) as sandbox:
-        sandbox.run(batch[:1].to(sandbox.device), count)
+        sandbox.run(batch[:1].to(sandbox.device), showing_products(count))
     return work
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..errors import in_brief
 from .layer_costs import LayerCost, ModelCosts, likely_bytes
 
 _FIT_PASSES = 6  # forward passes that a fit may cost
@@ -90,8 +91,7 @@ def affordable(
         work += backward_passes * layer.forward  # to reach the layers before this one
         output_work += layer.forward
     if skipped:
-        names = ", ".join(skipped[:3]) + (f" and {len(skipped) - 3} more" if skipped[3:] else "")
-        limits.append(f"to leave out {names}, which would need passes of their own")
+        limits.append(f"to leave out {in_brief(skipped)}, which would need passes of their own")
 
     # Other examples may take other branches, or go to other experts.
     unseen = [position for position in wanted - costs.positions if weights[position].numel()]

@@ -12,15 +12,20 @@ from .features import NoveltyFeatures
 from .profile import ProfileDistance, Profiles
 
 
-class Neighbours(Score):
-    """How far the last layer's input is from any in training. It sees new classes."""
+class _OfDistances(Score):
+    """A score that reads distances and no variance, and so takes one forward pass."""
 
-    name = "neighbours"
     reads_variances = False
 
     @classmethod
     def applies(cls, features: NoveltyFeatures) -> bool:
         return features.distances is not None
+
+
+class Neighbours(_OfDistances):
+    """How far the last layer's input is from any in training. It sees new classes."""
+
+    name = "neighbours"
 
     @classmethod
     def weight(cls, features: NoveltyFeatures) -> float:
@@ -31,18 +36,13 @@ class Neighbours(Score):
         return features.for_each_row(features.distances[:, -1])
 
 
-class LayerDistances(Score):
+class LayerDistances(_OfDistances):
     """How far the layers' inputs are from the training data's, on average. It sees corruptions.
 
     A layer counts by the square of its depth, as what the network has undone by then does no harm.
     """
 
     name = "layer_distances"
-    reads_variances = False
-
-    @classmethod
-    def applies(cls, features: NoveltyFeatures) -> bool:
-        return features.distances is not None
 
     @classmethod
     def weight(cls, features: NoveltyFeatures) -> float:
@@ -55,18 +55,13 @@ class LayerDistances(Score):
         return features.for_each_row((by_layer * weights).sum(dim=1) / weights.sum(dim=1))
 
 
-class ActivationProfile(ProfileDistance):
+class ActivationProfile(_OfDistances, ProfileDistance):
     """How unusual the layers' distances are together, beside the outputs.
 
     Blur and low contrast lower some of those distances, so both directions count.
     """
 
     name = "activation_profile"
-    reads_variances = False
-
-    @classmethod
-    def applies(cls, features: NoveltyFeatures) -> bool:
-        return features.distances is not None
 
     @classmethod
     def weight(cls, features: NoveltyFeatures) -> float:

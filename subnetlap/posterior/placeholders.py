@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..activations.products import name_of, product_of
+from ..activations.products import Product, showing_products
 from ..data.batches import Batch
 from ..data.labelling import with_packed, with_part
 from ..errors import SubnetlapError
 from ..likelihoods.axes import squeezed
 from ..likelihoods.labels import targets_of
-from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..model.sandbox import Sandbox
 from .curvature import CurvatureSpec
 
@@ -41,16 +40,13 @@ def _axis_of_units(sandbox: Sandbox, batch: Batch, shape: tuple[int, ...]) -> in
     """Where the last layer puts its units, if the outputs have as many there and nowhere else."""
     axis = units = 0
 
-    def see(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def see(product: Product, result: object) -> None:
         nonlocal axis, units
-        result = func(*args, **kwargs)
-        product = product_of(name_of(func), args, kwargs)
-        if product is not None and isinstance(result, Tensor):
+        if isinstance(result, Tensor):
             axis = 1 if product.is_convolution else len(shape)
             units = result.shape[1 if product.is_convolution else -1]
-        return result
 
-    sandbox.run(batch[:1].to(sandbox.device), see)
+    sandbox.run(batch[:1].to(sandbox.device), showing_products(see))
     over_tokens = batch.token_axes[0] if batch.token_axes else ()
     fitting = [at for at, size in enumerate(shape, 1) if size == units and at not in over_tokens]
     return axis if fitting == [axis] else None

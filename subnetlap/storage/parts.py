@@ -54,7 +54,7 @@ def write_parts(state: FitState, calibration: AnyCalibration | None) -> Part:
         _write_calibration(calibration),
         _write_shares(state),
         _write_activations(state),
-        Part(1, tensors=state.seen.saved()),  # only a warning reads them
+        Part(1, tensors=state.seen.saved()),  # only checks on data read them
         _write_update(state),
         _write_call(state),
         _write_settings(state),

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...activations.products import name_of, product_of
+from ...activations.products import Product, showing_products
 from ...data.batches import Batch
-from ...model.interceptor import Args, Kwargs, TorchFunction
 from ...model.sandbox import Sandbox
 from ...posterior.state import FitState
 from ...structures.last_layer.base import ClosedForm, LastLayer
@@ -87,13 +86,11 @@ def last_among(
     by_weight = {id(sandbox.constants[layer.positions[0]]): layer for layer in layers}
     called: list[LayerInputs] = []
 
-    def note(func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
-        product = product_of(name_of(func), args, kwargs)
-        if product is not None and id(product.weight) in by_weight:
+    def note(product: Product, _: object) -> None:
+        if id(product.weight) in by_weight:
             called.append(by_weight[id(product.weight)])
-        return func(*args, **kwargs)
 
-    sandbox.run(example, note)
+    sandbox.run(example, showing_products(note))
     for layer in reversed(called[-1 - _MOST_LATER_LAYERS :]):
         with suppress(NotLastLayer):
             found = find_last_layer(state, sandbox, example, parts_at(state, layer.positions))
