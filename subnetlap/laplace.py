@@ -281,6 +281,25 @@ class Laplace:
         with forecasting("leave_one_out", advice):
             return self._fitted.leave_one_out(data)
 
+    def choose(self, pool: Inputs | Data, n: int, targets: Inputs | Data | None = None) -> Tensor:
+        """(n,) distinct indices of the pool to label next, best first, on the CPU.
+
+        Each pick is the input whose label would remove the most variance from the targets, given
+        the picks before it. For classes, a target counts by how close it is to a boundary. A large
+        pool is first cut to a shortlist, so the cost is that of a few predictions of it.
+
+        Args:
+            pool: inputs, as for `predict`. They are numbered through all their batches.
+            targets: the inputs whose predictions matter; by default, the pool.
+
+        >>> pool = torch.randn(200, *x.shape[1:])
+        >>> laplace.choose(pool, 5).shape, laplace.choose(pool, 3, targets=x[:10]).shape
+        (torch.Size([5]), torch.Size([3]))
+        """
+        count = check_count("n", n)
+        with forecasting("choose", partial(cheaper.choose, self._state)):
+            return self._fitted.choose(pool, count, targets)
+
     def tune(
         self,
         data: Data | None = None,

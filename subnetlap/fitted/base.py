@@ -91,6 +91,13 @@ class Fitted(ABC):
         """Predict each token that the model has generated."""
         raise SubnetlapError('predict_generated needs a fit with the likelihood "next_token".')
 
+    def choose(self, pool: Inputs | Data, count: int, targets: Inputs | Data | None) -> Tensor:
+        """(count,) distinct indices of the pool, to label next."""
+        raise SubnetlapError(
+            "choose cannot weigh one head's variance against another's. Fit the head that "
+            "matters alone, with output= naming it, and choose with that posterior."
+        )
+
     def sample_weights(self, count: int, seed: Seed) -> Tensor:
         """(count, S) draws of the subnet's weights, on their device."""
         first = parts_of(self.state.subnet)[0]
@@ -123,7 +130,7 @@ class Fitted(ABC):
 
     def _in_order(self, data: Data, caption: str, split: Split) -> Iterator[Batch]:
         """The labelled groups of data whose examples the user will look up by their numbers."""
-        if isinstance(data, DataLoader) and isinstance(data.sampler, _RANDOM_SAMPLERS):
+        if shuffles(data):
             warn(
                 "This loader shuffles, and the results are in the order in which it was read, so "
                 "they cannot be matched to your examples. Pass its dataset, or shuffle=False."
@@ -308,6 +315,13 @@ class Fitted(ABC):
             selected = (part.name for part in parts_of(self.state.subnet))
             warn_of_other_adapters(self.differentiator.model, group.arguments()[1], selected)
             yield group
+
+
+def shuffles(data: object) -> bool:
+    """Whether the data is a loader that draws its examples in a random order."""
+    if not isinstance(data, DataLoader):
+        return False
+    return isinstance(getattr(data.batch_sampler, "sampler", data.sampler), _RANDOM_SAMPLERS)
 
 
 def number_or_tensor(values: Tensor) -> float | Tensor:

@@ -67,6 +67,13 @@ def attribution(state: FitState, *, needs_exact: bool = False) -> str:
     return _sentence([_FEWER_EXAMPLES, "fit a smaller subnet"])
 
 
+def choose(state: FitState) -> str:
+    """The advice for `choose`."""
+    return _sentence(
+        ["choose fewer at once", "pass a part of the pool", *_smaller_posterior(state)]
+    )
+
+
 def products() -> str:
     """The advice for `precision_times` and `covariance_times`."""
     return _sentence(["pass fewer vectors", "fit a smaller subnet"])

@@ -23,6 +23,7 @@ from .single import SingleOutput
 
 _PAIRS = 0  # the views' numbers
 _SINGLES = 1
+_ONE_INPUT = Tensor | np.ndarray | Mapping | tuple
 
 
 class Preference(Joined):
@@ -40,7 +41,7 @@ class Preference(Joined):
 
     def compare(self, first: Inputs | Data, second: Inputs | None, wanted: Wanted) -> Prediction:
         if second is None:
-            mistaken = isinstance(first, Tensor | np.ndarray | Mapping | tuple)
+            mistaken = isinstance(first, _ONE_INPUT)
         else:
             mistaken = any(isinstance(x, DataLoader | Dataset | Iterator) for x in (first, second))
         if mistaken:
@@ -49,6 +50,15 @@ class Preference(Joined):
             )
         pairs = first if second is None else paired(first, second)
         return self.views()[_PAIRS].predict(pairs, wanted)
+
+    def choose(self, pool: Inputs | Data, count: int, targets: Inputs | Data | None) -> Tensor:
+        """A label belongs to a pair, so the pool and the targets are pairs."""
+        if isinstance(pool, _ONE_INPUT) or isinstance(targets, _ONE_INPUT):
+            raise SubnetlapError(
+                "Preferences are labelled in pairs, so choose takes a list or loader of batches "
+                "of pairs, as in [(first, second)]."
+            )
+        return self.views()[_PAIRS].choose(pool, count, targets)
 
     def calibrate(self, data: Data, shifted: Data | None, options: Options) -> Self:
         """The pairs set the prior. Their sides then show what is usual for a single input."""

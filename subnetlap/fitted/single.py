@@ -1,12 +1,18 @@
 """A posterior whose model has one output. Heads and preferences are made of several of these."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from torch import Tensor
 
+from .. import acquisition
 from ..calibration import Options, calibrate
 from ..data.graphs import Split
+from ..data.replay import Replay, ReplayedStream
+from ..errors import SubnetlapError
 from ..evaluation import Report, evaluate
 from ..prediction.calibration import Calibration
 from ..prediction.generated import Generated, predict_generated
@@ -15,7 +21,7 @@ from ..prediction.result import Prediction
 from ..prediction.sampled import Sampling, sample_functions
 from ..prediction.steps import predict
 from ..types import Inputs
-from .base import Fitted, Source
+from .base import Fitted, Source, shuffles
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +48,25 @@ class SingleOutput(Fitted):
         with self.session(how.differentiable) as session:
             groups = self.inputs(x, "Sample", keep_graph=how.differentiable)
             return sample_functions(session, self.state, groups, how)
+
+    def choose(self, pool: Source, count: int, targets: Source | None) -> Tensor:
+        if shuffles(pool):
+            raise SubnetlapError(
+                "The pool's loader shuffles, so no index could be matched to an example. Pass its "
+                "dataset, or shuffle=False."
+            )
+        with self.session() as session, ExitStack() as stack:
+            read_pool = self._rereadable(pool, stack)
+            read_targets = None if targets is None else self._rereadable(targets, stack)
+            return acquisition.choose(session, self.state, read_pool, count, read_targets)
+
+    def _rereadable(self, x: Source, stack: ExitStack) -> acquisition.Reader:
+        """What reads the inputs in the same order each time, if need be from a copy."""
+        if not isinstance(x, Iterator) and not shuffles(x):
+            return partial(self.inputs, x)
+        limit = self.differentiator.memory_limit // acquisition.REPLAYS
+        replay = stack.enter_context(Replay(self.inputs(x, "Choose"), limit))
+        return ReplayedStream(replay, lambda group: [group], self.progress).groups
 
     def calibrate(
         self,

@@ -56,6 +56,10 @@ RIVAL_SAMPLE = Share(1 / 8)  # the logits that temperature scaling is fitted on
 VECTORS = Share(1 / 2)  # a user's, while they are multiplied in float64
 HELD_GRADIENTS = Share(1 / 4)  # of queries, and as much again for the examples
 
+# Choosing what to label
+CANDIDATE_ROWS = Share(1 / 8)  # and as much again for those that they are multiplied with
+CANDIDATE_COVARIANCES = Share(1 / 4)
+
 _PASS = (INPUT_GROUP, CHUNK, WEIGHT_COPIES)
 _DRAWN_PASS = (INPUT_GROUP, KEPT_DRAWS, DRAW_BLOCK, DRAWN_PASS, DRAWN_SUMS)
 
@@ -75,6 +79,7 @@ HELD_TOGETHER: dict[str, tuple[Share, ...]] = {
     "fit the rival": (REPLAY, CALIBRATION_SAMPLE, CALIBRATION_SAMPLE, RIVAL_SAMPLE),
     "calibrate from draws": (*_DRAWN_PASS, SAMPLE, SAMPLE, RANKED_SAMPLE, RANKED_SAMPLE),
     "evaluate": (*_PASS, REPLAY, SAMPLE, SAMPLE, SAMPLE),
+    "choose": (*_PASS, REPLAY, CANDIDATE_ROWS, CANDIDATE_ROWS, CANDIDATE_COVARIANCES),
     "multiply vectors": (VECTORS,),
     "influence": (*_PASS, INPUT_GROUP, REPLAY, HELD_GRADIENTS, HELD_GRADIENTS),
 }
