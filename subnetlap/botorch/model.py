@@ -175,7 +175,7 @@ def _distribution(gaussian: Gaussian, outputs: int, like: Tensor) -> Multivariat
     return MultitaskMultivariateNormal(mean.unflatten(-1, (-1, outputs)), operator)
 
 
-def _variances(name: str, noise: Tensor, shape: tuple[int, int]) -> Tensor:
+def _variances(name: str, noise: Tensor, shape: Sequence[int]) -> Tensor:
     """A user's noise, checked and expanded to (..., *shape)."""
     if isinstance(noise, Tensor) and ((noise >= 0) & noise.isfinite()).all():
         noise = torch.atleast_2d(noise)
