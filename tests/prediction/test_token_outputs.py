@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 
 import subnetlap as sl
 from tests.helpers import oracle
-from tests.helpers.checks import refused
 from tests.helpers.oracle import assert_matches
 from tests.helpers.problems.heads import everything, quiet, with_prior
 from tests.helpers.problems.posterior import normal, seeded
@@ -105,8 +104,8 @@ def test_no_link_gives_padding_a_chance():
     for link in "sobol", "probit", "sampled", "network":
         assert laplace.predict(x, link, samples=8).probs[:, 6:].max() < 1e-30
     assert laplace.sample_targets(x, 50, seed=0).max() < 6
-    with refused("bridge", "padding"):
-        laplace.predict(x, "bridge")
+    bridged = laplace.predict(padded(slice(3)), "bridge").probs
+    assert_matches(laplace.predict(padded(slice(3), 2, 4), "bridge").probs, pad(bridged, (2, 4)))
 
 
 def test_question_answering_at_any_padding():

@@ -6,7 +6,6 @@ Their logit is `ABSENT`. Nothing here branches on values, and without any it cha
 import torch
 from torch import Tensor
 
-from ...errors import SubnetlapError
 from ...model.layout import ABSENT
 
 
@@ -33,11 +32,3 @@ def likeliest_and_variance(logits: Tensor) -> tuple[Tensor, Tensor]:
     likeliest = logits.max(dim=2, keepdim=True).indices  # quicker than argmax across strides
     skipped = absent & (torch.arange(logits.shape[2], device=logits.device) < likeliest)
     return likeliest[..., 0] - skipped.long().sum(dim=2), squares / (count - 1).clamp(min=1)
-
-
-def refuse_bridge(logits: Tensor) -> None:
-    """The Laplace bridge reads every logit's size, so it has no meaning beside absent ones."""
-    if bool((logits == ABSENT).any()):
-        raise SubnetlapError(
-            'link="bridge" cannot leave out the classes that are padding; use the default link.'
-        )

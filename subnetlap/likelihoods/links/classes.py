@@ -12,7 +12,7 @@ from ...cpu import few_classes
 from ...errors import SubnetlapError
 from ...model.layout import OutputLayout
 from ...support.devices import send
-from .absent import among_present, likeliest_and_variance, refuse_bridge
+from .absent import among_present, likeliest_and_variance
 from .adjustment import FOR_CLASSES, Adjustment
 from .base import Fields, Link
 from .quadrature import Quadrature, logit_root
@@ -167,7 +167,6 @@ class ClassLink(Link, ABC):
         if quadrature.name == "probit":
             log_probs = probit(logits, self.as_logits(covariance.diagonal(dim1=1, dim2=2)))
         elif quadrature.name == "bridge":
-            refuse_bridge(logits)
             log_probs = bridge(logits, covariance)
         return log_probs.unflatten(0, f.shape[:2]), information.unflatten(0, f.shape[:2])
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...model.layout import ABSENT
 from ...support.pieces import in_pieces
 
 _BLOCK_ELEMENTS = 2**19  # of sampled logits at once on a CPU, to stay in the cache
@@ -63,16 +64,23 @@ def probit(logits: Tensor, variances: Tensor) -> Tensor:
 
 
 def bridge(logits: Tensor, covariance: Tensor) -> Tensor:
-    """Log-probabilities from the Dirichlet of the Laplace bridge (Hobbhahn et al., 2022)."""
-    classes = logits.shape[1]
+    """Log-probabilities from the Dirichlet of the Laplace bridge (Hobbhahn et al., 2022).
+
+    It reads every logit's size, so classes that are `ABSENT` are left out of each sum.
+    """
+    absent = logits == ABSENT
+    classes = (~absent).sum(dim=1, keepdim=True).to(logits.dtype)
+    logits = logits.masked_fill(absent, 0)
+    covariance = covariance.masked_fill(absent.unsqueeze(1) | absent.unsqueeze(2), 0)
     shared = covariance.sum(dim=2)
     # The bridge assumes logits that sum to zero, so condition on that.
     gain = shared / shared.sum(dim=1, keepdim=True).clamp(min=1e-300)
     centred = logits - gain * logits.sum(dim=1, keepdim=True)
     variances = (covariance.diagonal(dim1=1, dim2=2) - gain * shared).clamp(min=1e-300)
-    log_odds = centred + (-centred).logsumexp(dim=1, keepdim=True) - 2 * math.log(classes)
-    log_alpha = log_odds.logaddexp(torch.full_like(log_odds, 1 - 2 / classes).log())
-    return (log_alpha - variances.log()).log_softmax(dim=1)
+    log_total = (-centred).masked_fill(absent, ABSENT).logsumexp(dim=1, keepdim=True)
+    log_odds = centred + log_total - 2 * classes.log()
+    log_alpha = log_odds.logaddexp((1 - 2 / classes).clamp(min=0).log())
+    return (log_alpha - variances.log()).masked_fill(absent, ABSENT).log_softmax(dim=1)
 
 
 def entropy_of(log_probs: Tensor) -> Tensor:
