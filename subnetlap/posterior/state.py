@@ -75,6 +75,9 @@ class FitState:
     seen: SeenExamples = SeenExamples()  # hashes of some of the examples; none with `clip`
     activations: ActivationStatistics | None = None  # of the data, for novelty
     is_default: bool = False  # whether the user chose neither the subnet nor the structure
+    # Whether thousands of classes may be averaged with no root of their covariance. That takes
+    # other points, so a file from before it keeps the root.
+    may_skip_root: bool = True
 
     def __post_init__(self) -> None:
         self.curvature.check_prior(self.prior.precision)

@@ -162,6 +162,7 @@ _HEADER: dict[str, Rule] = {
     },
     "reasons": [str],
     "is_default": bool,
+    "may_skip_root": bool,
     "activations": _ACTIVATIONS,
     "no_evidence": str,
     "prior_patterns": [str],

@@ -100,6 +100,7 @@ def read_parts(
         totals=Totals(*(saved.header["totals"][field.name] for field in fields(Totals))),
         reasons=tuple(saved.header.get("reasons", ())),
         is_default=saved.header.get("is_default", False),
+        may_skip_root=saved.header.get("may_skip_root", False),
         seen=SeenExamples.restored(saved.tensors),
         activations=ActivationStatistics.restore(saved, tensor_count(subnet)),
         shift=shift,
@@ -269,7 +270,10 @@ def _write_settings(state: FitState) -> Part:
     header |= {key: vars(spec)[key] for key in _SETTINGS}
     header |= {"arity": state.arity, "noise": state.noise, "temperature": state.temperature}
     history = _unless_empty(
-        totals=asdict(state.totals), reasons=state.reasons, is_default=state.is_default
+        totals=asdict(state.totals),
+        reasons=state.reasons,
+        is_default=state.is_default,
+        may_skip_root=state.may_skip_root,
     )
     return Part(spec.likelihood.format_version, header | history)
 

@@ -1,11 +1,15 @@
 """How the work of a default posterior grows with positions, classes and heads, in operations."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import subnetlap as sl
 from tests.helpers.operations import recorded
+from tests.helpers.saved_files import checksum, contents
 from tests.helpers.zoo import seeded
 
 
@@ -83,6 +87,26 @@ def test_plain_probabilities_of_many_classes_take_no_matrix(head, classes, monke
     information = torch.special.entr(probs.mean(dim=0)) - torch.special.entr(probs).mean(dim=0)
     torch.testing.assert_close(found.probs, probs.mean(dim=0), rtol=0.1, atol=2e-3)
     torch.testing.assert_close(found.mutual_information, information.sum(dim=1), rtol=0.15, atol=0)
+
+
+def test_an_earlier_file_of_many_classes_keeps_its_points(tmp_path, monkeypatch):
+    with seeded(0):
+        model = nn.Linear(3, 12)
+        x = torch.randn(20, 3)
+    laplace = sl.fit(model, x, "classification", structure="kron")
+    with_root = laplace.predict(x).probs
+    laplace.save(tmp_path / "new")
+    tensors, metadata = contents(tmp_path / "new")
+    entries = json.loads(metadata["header"])
+    del entries["may_skip_root"]
+    header = json.dumps(entries)
+    metadata |= {"header": header, "sha256": checksum(header, tensors)}
+    save_file(tensors, tmp_path / "old", metadata)
+
+    monkeypatch.setattr("subnetlap.prediction.closed_form.many_classes._MOST_FACTORISED", 10)
+    new, old = (sl.load(tmp_path / name, model).predict(x).probs for name in ("new", "old"))
+    assert torch.equal(old, with_root)
+    assert torch.equal(new, laplace.predict(x).probs) and not torch.equal(new, with_root)
 
 
 class Heads(nn.Module):

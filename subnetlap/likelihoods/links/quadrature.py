@@ -25,6 +25,7 @@ class Quadrature:
     samples: int | None = None
     seed: int = 0
     may_wait: bool = True  # for a device, to see whether a root needs mending
+    may_skip_root: bool = True  # where a covariance's factors can place the points themselves
     kept_points: Tensor | None = None  # a module's, as a traced program cannot make any
     _points: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 

@@ -25,7 +25,8 @@ def needs_no_matrix(
     """Whether `averaged` is to give the link's fields, for classes too many to factorise."""
     takes_points = quadrature.name in ("sobol", "mc") and quadrature.kept_points is None
     has_many_classes = link.is_softmax and layout.width > _MOST_FACTORISED
-    return takes_points and has_many_classes and isinstance(reader.form, KronForm)
+    has_factors = isinstance(reader.form, KronForm)
+    return quadrature.may_skip_root and takes_points and has_many_classes and has_factors
 
 
 def averaged(

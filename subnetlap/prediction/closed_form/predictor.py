@@ -98,6 +98,7 @@ class ClosedFormPredictor(ExactPredictor):
     def predict(self, groups: Iterable[Batch], wanted: Wanted) -> Iterator[Predicted]:
         room = CovarianceRoom(wanted.covariance, self.session.dtype)
         quadrature = wanted.quadrature(self.session.dtype)
+        quadrature = replace(quadrature, may_skip_root=self.state.may_skip_root)
         link = self.state.likelihood.link
         exact = super().predict
 
