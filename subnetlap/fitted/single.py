@@ -18,7 +18,7 @@ from ..prediction.calibration import Calibration
 from ..prediction.generated import Generated, predict_generated
 from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
-from ..prediction.sampled import Sampling, sample_functions
+from ..prediction.sampled import Sampling, sample_functions, warn_of_plain_targets
 from ..prediction.steps import predict
 from ..types import Inputs
 from .base import Fitted, Source, shuffles
@@ -45,6 +45,8 @@ class SingleOutput(Fitted):
             return predict_generated(session, self.state, self.calibration, groups, text, wanted)
 
     def sample_functions(self, x: Source, how: Sampling) -> Tensor:
+        if how.targets_seed is not None and self.calibration is not None:
+            warn_of_plain_targets(self.calibration.adjustment)
         with self.session(how.differentiable) as session:
             groups = self.inputs(x, "Sample", keep_graph=how.differentiable)
             return sample_functions(session, self.state, groups, how)

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
+from ..errors import warn
 from ..jacobians.differentiator import Session
 from ..jacobians.engines.functional import run_with, selected_values
 from ..jacobians.jvp import Route
 from ..jacobians.planning.sizes import divide_for_samples
+from ..likelihoods.links.adjustment import Adjustment
 from ..model.layout import TOGETHER, OutputLayout
 from ..posterior.linearisation import Linearisation, linearise
 from ..posterior.state import FitState
@@ -31,6 +33,7 @@ from .sample_readers import Moments, Samples
 
 _DEFAULT_SAMPLES = 100
 _BYTES_PER_DRAWN_OUTPUT = 128  # in float64, mirrored, and through a softmax
+_UNLIKE_NOISES = 4.0  # the ratio of two outputs' variances, from which one noise misleads
 
 R = TypeVar("R", Moments, Samples)  # a reader of samples
 
@@ -89,6 +92,22 @@ def sample_functions(
     if len({piece.shape[2:] for piece in pieces}) == 1:
         return torch.cat(pieces, dim=1)
     return filled([piece.transpose(0, 1) for piece in pieces]).transpose(0, 1)
+
+
+def warn_of_plain_targets(calibrated: Adjustment) -> None:
+    """Warn if sampled targets, which know no calibrated link, are far from its predictions."""
+    factors = calibrated.by_output
+    if calibrated.bias is not None:
+        warn(
+            "sample_targets draws from the network's own logits, without the bias that calibrate "
+            "fitted. For calibrated labels, draw from predict(x).probs."
+        )
+    elif factors is not None and factors[1].max() > _UNLIKE_NOISES * factors[1].min():
+        warn(
+            "sample_targets draws without the outputs' own widths, which calibrate found to differ "
+            "much. Draw from predict(x).target_mean and .total_variance, or give fit a noise_std "
+            "for each output."
+        )
 
 
 class _Sampler:

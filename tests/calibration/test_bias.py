@@ -58,6 +58,13 @@ def test_it_restores_the_true_probabilities_and_is_asked_for(name, tokens, count
     torch.testing.assert_close(prediction.mean, problem.model(x))
 
 
+def test_sampled_targets_warn_that_they_lack_it():
+    problem = Overrating("classification")
+    laplace = problem.fit(sl.select.LastLayer()).calibrate(problem.data(60), bias=True)
+    with pytest.warns(sl.SubnetlapWarning, match="without the bias"):
+        laplace.sample_targets(torch.randn(2, 4), 1)
+
+
 def test_many_classes_with_few_examples_are_not_moved_by_chance():
     problem = Overrating("classification", offsets=[0.0] * 40)
     laplace = problem.fit(sl.select.LastLayer())
