@@ -35,7 +35,7 @@ class Measured(Table):
     likelihood: FoldedLikelihood
     layout: OutputLayout
     notes: np.ndarray
-    tokens: int | None  # the length of the inputs, if they mark their padding
+    token_axes: tuple[int, ...]  # of the outputs, which follow the length of padded inputs
     has_variances: bool = True
     has_distances: bool = False  # from the training data, or from a stand-in that is in use
 

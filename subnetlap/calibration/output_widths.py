@@ -86,9 +86,9 @@ def _own_axes(parts: Sequence[Measured], plain: Sequence[Normal]) -> tuple[int, 
     shapes = [part.layout.unfold(normal.mean).shape[1:] for part, normal in pairs]
     if len(set(map(len, shapes))) > 1:
         return ()
-    tokens = tuple(part.tokens for part in parts)
-    by_axis = zip(*shapes, strict=True)
-    return tuple(1 if len(set(sizes)) > 1 or sizes == tokens else sizes[0] for sizes in by_axis)
+    padded = {axis for part in parts for axis in part.token_axes}
+    by_axis = enumerate(zip(*shapes, strict=True), start=1)
+    return tuple(1 if len(set(sizes)) > 1 or at in padded else sizes[0] for at, sizes in by_axis)
 
 
 def _mean_squares(

@@ -17,6 +17,7 @@ from ..evaluation.scorers import row_sample, scorer_for
 from ..likelihoods.links.base import Fields
 from ..likelihoods.links.classes import ClassLink
 from ..likelihoods.links.real import RealLink
+from ..model.layout import axes_over_tokens
 from ..novelty.features import NoveltyFeatures, is_flat, real_rows
 from ..posterior.state import FitState
 from ..prediction.calibration import Calibration
@@ -118,7 +119,7 @@ class Sweep(Strategy[Measured]):
         for part in held.parts:
             spread = part.columns["spreads"][:, :, place] / state.scale_at(state.noise)
             fields = self._predicted(calibration, state.noise, part, spread)
-            into.add(fields, part.y, part.layout, part.columns["real"])
+            into.add(fields, part.y, part.layout, part.columns["real"], bool(part.token_axes))
         return _evidence_terms(held.parts)
 
     def score_without_backward(
@@ -130,7 +131,7 @@ class Sweep(Strategy[Measured]):
         for part in map(Measured.without_variance, held.parts):
             spread = part.columns["spreads"][:, :, 0]
             fields = self._predicted(served, tuned.noise, part, spread)
-            into.add(fields, part.y, part.layout, part.columns["real"])
+            into.add(fields, part.y, part.layout, part.columns["real"], bool(part.token_axes))
 
     def outputs(self, examples: _Sample) -> Iterator[tuple[Tensor, Tensor]]:
         return ((part.columns["outputs"], part.y) for part in examples.parts)
@@ -212,10 +213,9 @@ class Sweep(Strategy[Measured]):
         }
         notes = notes_on(group, first_number)
         has_distances = self.predictor.state.activations is not None
-        real = group.batch.real
-        tokens = None if real is None else real.shape[1]
+        token_axes = axes_over_tokens(group.batch)
         return Measured(
-            columns, group.likelihood, group.layout, notes, tokens, has_distances=has_distances
+            columns, group.likelihood, group.layout, notes, token_axes, has_distances=has_distances
         )
 
 

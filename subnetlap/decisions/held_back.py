@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..likelihoods.axes import squeezed
 from ..likelihoods.base import FoldedLikelihood
@@ -49,16 +50,24 @@ class HeldBackScores:
         self._record = TableSample(MOST_EXAMPLES, fills=dict.fromkeys(TABLES, math.nan))
         self._axis: int | None = None
         self._classes: int | None = None
+        self._has_tokens = False
         self._real_shapes: set[tuple[int, ...]] = set()
         self._rngs = {name: generator(1 + number) for number, name in enumerate(_PURPOSES)}
 
     def add(
-        self, fields: Fields, y: Tensor, layout: OutputLayout, real: Tensor | None = None
+        self,
+        fields: Fields,
+        y: Tensor,
+        layout: OutputLayout,
+        real: Tensor | None = None,
+        has_tokens: bool = False,
     ) -> None:
         """Score a few held-back examples, from their `Prediction`'s fields and folded targets.
 
-        `real` is their `real_rows`, if any may be padding.
+        `real` is their `real_rows`, if any may be padding. `has_tokens` says that the outputs
+        follow the input's length, so that a place among them is no output of its own.
         """
+        self._has_tokens |= has_tokens
         self._axis = layout.axis
         tables = {}
         novelty = fields["novelty"].to(CPU).reshape(len(y), -1)
@@ -70,6 +79,8 @@ class HeldBackScores:
                 counted = labels >= 0
         elif "total_variance" in fields:
             tables["misfit"] = self._real_table(fields, y, layout)
+            if has_tokens and len(layout.shape) > 1:
+                counted = self._labels.counted(y, layout).to(CPU)
         tables["novelty"] = _pick(novelty, self._order("novelty", counted))
         tables["example_novelty"] = _as_table(
             mean_novelty(novelty, real), torch.ones_like(counted[:, :1])
@@ -89,7 +100,7 @@ class HeldBackScores:
         """
         shapes = list(self._real_shapes)
         by_output = len(shapes) == 1 and math.prod(shapes[0]) <= _MOST_OUTPUTS
-        shape = shapes[0] if by_output else None
+        shape = shapes[0] if by_output and not self._has_tokens else None
         tables = self._sample.sample(by_key=True) | self._record.sample(by_key=True)
         if tuning_novelties is not None:
             tables["tuning_novelty"] = tuning_novelties.to(CPU).float().unsqueeze(1)
@@ -121,9 +132,10 @@ class HeldBackScores:
         errors = (targets - fields["target_mean"].to(CPU).double()).abs()
         scores = (errors / fields["total_variance"].to(CPU).double().sqrt()).reshape(len(y), -1)
         known = ~targets.isnan().reshape(len(y), -1)
-        if scores.shape[1] <= _MOST_OUTPUTS:
+        if scores.shape[1] <= _MOST_OUTPUTS and not self._has_tokens:
             return _as_table(scores, known)
-        return _pick(scores, self._order("misfit", known))
+        table = _pick(scores, self._order("misfit", known))
+        return pad(table, (0, MOST_POSITIONS - table.shape[1]), value=math.nan)
 
     def _add_to_record(self, name: str, sureness: Tensor, guess: Tensor, labels: Tensor) -> None:
         order = self._order("wrong", labels >= 0)

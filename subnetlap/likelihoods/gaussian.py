@@ -17,7 +17,7 @@ from ..support.devices import CPU
 from ..support.randomness import normal
 from .axes import squeezed
 from .base import FoldedLikelihood
-from .labels import Labels, RealLabels, targets_of
+from .labels import Labels, RealLabels, missing_at_padding, targets_of
 from .links.base import Link
 from .links.real import LOG_TWO_PI, GaussianLink
 from .noise import GaussianNoise, Noise
@@ -93,7 +93,8 @@ class _NoisyValues(RealLabels):
         return y[..., :1]
 
     def placeholders(self, batch: Batch, layout: OutputLayout) -> Tensor:
-        return torch.zeros(len(batch), *layout.shape, device=CPU)
+        targets = torch.zeros(len(batch), *layout.shape, device=CPU)
+        return missing_at_padding(targets, batch, layout)
 
 
 def _log_normaliser(y: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ..support.devices import CPU, to_float64
 from ..support.randomness import normal
 from .axes import axis_of_pairs, halved
 from .base import FoldedLikelihood
-from .labels import Labels, RealLabels, aligned, residuals, targets_of
+from .labels import Labels, RealLabels, aligned, missing_at_padding, residuals, targets_of
 from .links.base import Link
 from .links.real import LOG_TWO_PI, HeteroscedasticLink
 
@@ -59,7 +59,8 @@ class _OneForEachMean(RealLabels):
         return layout.fold(to_float64(aligned(targets_of(batch), _target_shape(layout))))
 
     def placeholders(self, batch: Batch, layout: OutputLayout) -> Tensor:
-        return torch.zeros(len(batch), *_target_shape(layout), device=CPU)
+        targets = torch.zeros(len(batch), *_target_shape(layout), device=CPU)
+        return missing_at_padding(targets, batch, layout)
 
 
 def _target_shape(layout: OutputLayout) -> tuple[int, ...]:

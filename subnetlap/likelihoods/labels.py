@@ -9,7 +9,7 @@ from torch import Tensor
 from ..data.batches import Batch, first_bad_row
 from ..errors import SubnetlapError
 from ..model.calling import ModelCall
-from ..model.layout import OutputLayout, real_positions
+from ..model.layout import OutputLayout, axes_over_tokens, real_positions
 from ..support.devices import to_float64
 from ..support.numbers import host_values
 from ..types import Numbers
@@ -96,6 +96,15 @@ def ignored_at_padding(
     """Targets (batch, *position_shape) on the CPU, with `ignore_index` where there is padding."""
     real = real_positions(batch, layout)
     return targets if real is None else targets.masked_fill(~real, ignore_index)
+
+
+def missing_at_padding(targets: Tensor, batch: Batch, layout: OutputLayout) -> Tensor:
+    """Real targets on the CPU, with NaN where there is padding."""
+    real = real_positions(batch, layout)
+    if real is None or not axes_over_tokens(batch):  # a forecast may be as long as its input
+        return targets
+    is_padding = ~real.unsqueeze(layout.axis) if layout.axis else ~real
+    return targets.masked_fill(is_padding, torch.nan)
 
 
 def refuse_bad_target(good: Tensor, targets: Tensor, batch: Batch, rule: str) -> None:

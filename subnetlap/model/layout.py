@@ -54,7 +54,7 @@ class OutputLayout:
 
     def has_token_classes(self, batch: Batch) -> bool:
         """Whether the classes are the input's tokens, as where an answer starts in a text."""
-        return self.axis is not None and _runs_over_tokens(batch, self.axis)
+        return self.axis in axes_over_tokens(batch)
 
     def absent(self, batch: Batch) -> Tensor | None:
         """(examples, *shape) booleans on the CPU, true at any classes that are padding."""
@@ -83,7 +83,7 @@ def real_positions(batch: Batch, layout: OutputLayout) -> Tensor | None:
     """
     real = batch.real if batch.decoded is None else batch.decoded
     shape = layout.position_shape
-    if real is None or not shape or (len(layout.shape) < 2 and not _runs_over_tokens(batch, 1)):
+    if real is None or not shape or (len(layout.shape) < 2 and 1 not in axes_over_tokens(batch)):
         return None
     tokens = real.shape[1]
     if tokens == layout.positions:
@@ -93,6 +93,6 @@ def real_positions(batch: Batch, layout: OutputLayout) -> Tensor | None:
     return None
 
 
-def _runs_over_tokens(batch: Batch, axis: int) -> bool:
-    """Whether the model has shown that this axis of its one output follows the input's length."""
-    return len(batch.token_axes) == 1 and axis in batch.token_axes[0]
+def axes_over_tokens(batch: Batch) -> tuple[int, ...]:
+    """The axes of its one output that the model has shown to follow the input's length."""
+    return batch.token_axes[0] if len(batch.token_axes) == 1 else ()

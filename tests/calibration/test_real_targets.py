@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn.functional import pad
 
 import subnetlap as sl
 from subnetlap.decisions.held_back import held_back
@@ -85,6 +86,8 @@ def test_an_output_in_small_units_widens_far_from_the_data_too():
     laplace = calibrated(Net(2, lambda z: z * units), flat, units / 10)
     near, far = (laplace.predict(k * flat(30)).total_variance.median(dim=0).values for k in (1, 10))
     assert (far > 4 * near).all()
+    with pytest.warns(sl.SubnetlapWarning, match="without the outputs' own widths"):
+        laplace.sample_targets(flat(2), 1)
 
 
 def test_serving_with_no_backward_pass_has_the_widths_too():
@@ -116,11 +119,49 @@ def test_another_length_takes_the_average_over_the_steps_also_when_exported():
         assert torch.allclose(program(x)["total_variance"], laplace.predict(x).total_variance, 1e-3)
 
 
-def test_padded_tokens_share_their_width_at_any_padding():
-    class Tokens(Net):
-        def forward(self, x, attention_mask):
-            return super().forward(x)
+class Tokens(Net):
+    def forward(self, x, attention_mask):
+        return super().forward(x)
 
+
+@pytest.mark.parametrize(("likelihood", "width"), [("regression", 2), ("heteroscedastic", 4)])
+def test_padding_changes_no_interval_and_no_fit_without_targets(likelihood, width, tmp_path):
+    torch.manual_seed(0)
+    model = Tokens(width)
+    x, y = torch.randn(60, 3, 4), torch.randn(60, 3, 2)
+
+    def inputs(rows, left):
+        mask = pad(torch.ones(60, 3, dtype=torch.long), (left, 0))
+        return {"x": pad(x, (0, 0, left, 0))[rows], "attention_mask": mask[rows]}
+
+    def answers(left, asked_with):
+        laplace = sl.fit(model, [inputs(slice(10), left)], likelihood, head(model), class_dim=axis)
+        targets = pad(y, (0, 0, left, 0), value=torch.nan)[10:55]
+        laplace.calibrate([(inputs(slice(10, 55), left), targets)]).save(tmp_path / "file")
+        found = sl.load(tmp_path / "file", model).predict(inputs(slice(55, 60), asked_with))
+        fields = (*found.interval(0.8, conformal=True), found.novelty_p_value)
+        return laplace.precision(), *(field[:, asked_with:] for field in fields)
+
+    axis = 2 if likelihood == "heteroscedastic" else None
+    torch.testing.assert_close(answers(left=2, asked_with=4), answers(left=0, asked_with=0))
+
+
+def test_a_forecast_as_long_as_its_masked_input_keeps_a_width_for_each_step():
+    class Forecaster(Net):
+        def forward(self, x, attention_mask):
+            return super().forward(x.sum(dim=1))
+
+    def draw(count):
+        return torch.randn(count, 3, 4), torch.ones(count, 3, dtype=torch.long)
+
+    torch.manual_seed(0)
+    noise = torch.tensor([0.1, 1.0, 10.0])
+    model = Forecaster(3)
+    prediction = calibrated(model, draw, noise, subnet=head(model)).predict(draw(5))
+    assert_near(prediction.noise_variance.sqrt(), noise)
+
+
+def test_padded_tokens_share_their_width_at_any_padding():
     def draw(count, length=3):
         return torch.randn(count, length, 4), torch.ones(count, length, dtype=torch.long)
 
