@@ -21,6 +21,7 @@ from pathlib import Path
 from experiments.benchmark import (
     absolute,
     blocks,
+    choosing,
     decisions,
     default,
     gradients,
@@ -47,6 +48,7 @@ ROWS: dict[str, Callable[[Options], Report]] = {
     "gramian": gramian.row,
     "gradients": gradients.row,
     **{name: partial(influence.row, case) for name, case in influence.CASES.items()},
+    "choose": choosing.row,
     "gram": absolute.gram,
     "large": absolute.large,
     "memory": absolute.memory,

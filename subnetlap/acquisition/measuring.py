@@ -46,13 +46,22 @@ class Measurer:
         group = self._linearise(batch)
         return min(group.layout.positions * self._rank(group), MOST_ROWS)
 
-    def rows(self, batches: Iterable[Batch], size: int, sparing: bool = True) -> Iterator[Rows]:
+    def rows(
+        self, batches: Iterable[Batch], size: int, *, expanded: bool = False, gathered: bool = False
+    ) -> Iterator[Rows]:
         """`size` rows for each example, a chunk at a time.
 
-        Unless `sparing`, the reader has room to multiply a layer's outer products out.
+        Chunks leave room for outer products to be `expanded`, or for the rows to be `gathered`.
         """
+        request = RowRequest(
+            directions=size,
+            multiple=size,
+            row_bytes=self.state.covariance.row_bytes,
+            keeps_outer_products=not expanded,
+            gathers_rows=gathered,
+        )
         for batch in batches:
-            yield from self._rows(self._linearise(batch), size, sparing)
+            yield from self._rows(self._linearise(batch), request)
 
     def variances(self, rows: Rows) -> Tensor:
         """The posterior variance of each row's measurement, (examples, size)."""
@@ -109,7 +118,8 @@ class Measurer:
             return torch.ones(shape, dtype=torch.bool, device=device)
         return send(real.reshape(shape), device)
 
-    def _rows(self, group: Linearisation, size: int, sparing: bool) -> Iterator[Rows]:
+    def _rows(self, group: Linearisation, request: RowRequest) -> Iterator[Rows]:
+        size = request.directions
         link = group.likelihood.link
         counted = self._counted(group)
         noise = self.state.noise * math.sqrt(self.state.temperature)
@@ -124,8 +134,7 @@ class Measurer:
             return Directions.spanning(vectors, group.layout)
 
         example_bytes = 32 * math.prod(group.layout.shape) * (size + self._rank(group))
-        request = RowRequest(size, size, self.state.covariance.row_bytes, example_bytes)
-        for chunk in group.chunks(replace(request, keeps_outer_products=sparing), directions):
+        for chunk in group.chunks(replace(request, example_bytes=example_bytes), directions):
             yield chunk.first
             del chunk
 

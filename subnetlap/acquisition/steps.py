@@ -152,7 +152,7 @@ def _probes(measurer: Measurer, targets: _Targets, rng: np.random.Generator) -> 
     count = max(1, min(_PROBES, room // (64 * weights)))
     coefficients = normal(rng, (count, len(targets.factors)), covariance.device) * targets.factors
     sums = coefficients.new_zeros(count, weights)
-    for rows in measurer.rows(targets.batches, targets.size, sparing=False):
+    for rows in measurer.rows(targets.batches, targets.size, expanded=True):
         sums += combinations(coefficients[:, : len(rows)], rows)
         coefficients = coefficients[:, len(rows) :]
         del rows
@@ -162,7 +162,7 @@ def _probes(measurer: Measurer, targets: _Targets, rng: np.random.Generator) -> 
 def _first_gains(measurer: Measurer, probes: Tensor, batch: Batch) -> Tensor:
     """(examples,): about how much each input would gain as the first pick."""
     gains = []
-    for rows in measurer.rows([batch], measurer.size(batch), sparing=False):
+    for rows in measurer.rows([batch], measurer.size(batch), expanded=True):
         squares = times(rows, probes).square().mean(dim=0).view(rows.examples, -1)
         gains.append((squares / (measurer.variances(rows) + 1)).sum(dim=1))
         del rows
@@ -199,7 +199,8 @@ def _held(measurer: Measurer, batches: Iterable[Batch], size: int) -> Iterator[H
     session = measurer.session
     room = budget.CANDIDATE_ROWS.of(session.chunk_limit)
     row_bytes = measurer.state.covariance.row_bytes
-    return held(measurer.rows(batches, size), room, row_bytes, session.dtype.itemsize)
+    rows = measurer.rows(batches, size, gathered=True)
+    return held(rows, room, row_bytes, session.dtype.itemsize)
 
 
 def _fill(strip: Tensor, measurer: Measurer, block: Held, others: Iterable[Held]) -> None:

@@ -72,6 +72,7 @@ CALLS = {
     "tune": lambda p, laplace, data: laplace.tune(data, bounds=(1, 10)),
     "update": lambda p, laplace, data: laplace.update(data),
     "influence": lambda p, laplace, data: laplace.influence(data, data),
+    "choose": lambda p, laplace, data: laplace.choose(data, 2),
 }
 
 

@@ -25,6 +25,7 @@ def data(tmp_path_factory):
     for write in write_fashion, write_snelson, write_yacht, write_concrete, write_cifar:
         write(folder, rng)
     write_sentences(folder)
+    write_kin8nm(folder)
     return folder
 
 
@@ -64,6 +65,13 @@ def write_concrete(folder, _rng):
     home = folder / "standard" / "concrete" / "data"
     home.mkdir(parents=True)
     np.savetxt(home / "data.txt", np.c_[x, x[:, 0] / 5 + np.sin(1e3 * x[:, 1])])
+
+
+def write_kin8nm(folder):
+    x = np.random.default_rng(0).uniform(-1.5, 1.5, (200, 8))
+    home = folder / "standard" / "kin8nm" / "data"
+    home.mkdir(parents=True)
+    np.savetxt(home / "data.txt", np.c_[x, np.sin(x[:, :3].sum(axis=1))])
 
 
 def write_cifar(folder, rng):

@@ -116,7 +116,9 @@ def test_a_row_of_the_benchmark(program, row, tmp_path):
         assert f"| {line['task']} | {line['contender']} | {line['setting']} |" in printed
     differences = [value for name, value in record["figures"].items() if "difference" in name]
     has_no_peer = row in ("greedy", "gram", "large", "memory", "resnet50", "scaling")
-    if has_no_peer or "not installed" in record["title"]:
+    if row == "choose":
+        assert sum("choose / predict" in line for line in record["lines"]) == 5
+    elif has_no_peer or "not installed" in record["title"]:
         assert any("fit" in line["task"] for line in record["lines"])
     else:
         assert max(differences) < TOLERANCE / 10
@@ -401,6 +403,25 @@ def test_the_guide_to_a_second_task(text_of):
     accuracies = {name: np.array(pair, dtype=float) for name, *pair in lines}
     moved = {name: abs(each - accuracies["first task alone"]) for name, each in accuracies.items()}
     assert moved["kron at 0.01"].sum() < moved["no penalty"].sum()
+
+
+@runs("quality.active")
+@pytest.mark.filterwarnings("ignore::subnetlap.SubnetlapWarning")
+def test_active_learning_is_compared_with_its_rivals(text_of):
+    reach, images = map(rows_of, text_of().split("\n\n"))
+    for table, baseline in (reach, "random"), (images, "margin"):
+        *_, last, worst, difference, _ = table["choose"]
+        assert last == worst  # of the one seed
+        assert difference == pytest.approx(last - table[baseline][2], abs=2e-3)
+    assert reach["choose"][:3] != reach["random"][:3]
+
+
+@runs("guides.active_learning")
+@pytest.mark.filterwarnings("ignore::subnetlap.SubnetlapWarning")
+def test_the_guide_to_active_learning(text_of):
+    text = text_of()
+    assert "RMSE with 32 labels" in text
+    assert number_after("aimed picks:", text) > 0.5  # the pool's is 0
 
 
 @runs("guides.text")

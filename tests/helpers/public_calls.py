@@ -50,6 +50,7 @@ CALLS = {
     "update": lambda p, laplace, _: laplace.update(p.batches()),
     "influence": lambda p, laplace, _: laplace.influence(p.batches(), p.batches()),
     "leave_one_out": lambda p, laplace, _: laplace.leave_one_out(p.batches()),
+    "choose": lambda p, laplace, _: laplace.choose(p.x, 2),
     "sample": lambda p, laplace, _: laplace.sample(2),
     "sample_targets": lambda p, laplace, _: laplace.sample_targets(p.x, 2),
     "save and load": save_and_load,
