@@ -105,7 +105,7 @@ def test_many_layers_gradients_keep_to_the_memory_limit():
     on_itself = laplace.influence((x[:2], y[:2]))
     scores, peak = peak_of(lambda: laplace.influence((x, y), (x[:2], y[:2])))
     assert_matches(scores.diagonal(), on_itself)
-    assert peak < 1.5 * limit
+    assert peak < 0.8 * limit
 
 
 def test_a_weak_prior_in_data_space_needs_few_gradients_at_once(monkeypatch):

@@ -22,7 +22,7 @@ _CPU_OVERHEAD_BYTES = 2**19
 _CPU_DIRECTION_BYTES = 2**21
 _CPU_GRAPH_BYTES = 2**28  # that every direction then goes through
 _MOST_AT_ONCE = 64
-_GATHERED_COPIES = 8  # so that a chunk's rows fit in the smaller share that they are gathered in
+_GATHERED_COPIES = 3  # of rows that are held whole, while they are multiplied
 _DERIVED_COPIES = 5  # of a derived weight, that its backward pass holds for an example
 
 
