@@ -1,14 +1,15 @@
 """`Laplace`, the posterior as a user sees it. Each method checks its arguments for `fitted/`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
 
 from . import calibration
+from .adaptation.report import ShiftReport
 from .attribution.products import penalty
 from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
@@ -19,6 +20,7 @@ from .fitting.known_noise import in_order_of_targets
 from .jacobians.planning.plan import Plan
 from .monitoring import Monitor
 from .posterior.state import FitState
+from .prediction.calibration import Calibration
 from .prediction.predictor import LINKS, SAMPLED_LINKS, Wanted
 from .prediction.result import Prediction
 from .prediction.sampled import Sampling
@@ -79,6 +81,14 @@ class Laplace:
     def noise_std(self) -> float | Tensor:
         """A number, or float64 on the CPU with one for each output."""
         return self._fitted.noise_std()
+
+    @property
+    def shift(self) -> ShiftReport | None:
+        """What `adapt` found and did, if it made this posterior."""
+        adapted = self._as_made.calibration
+        if isinstance(adapted, Calibration) and adapted.adaptation is not None:
+            return adapted.adaptation.report
+        return None
 
     def precision(self) -> Tensor:
         """The dense posterior precision Ω, (S, S) in float64.
@@ -387,6 +397,31 @@ class Laplace:
         True
         """
         return self._fitted.monitor(false_alarm_every)
+
+    def adapt(
+        self,
+        inputs: Inputs | Data,
+        class_shares: Literal["same"] | Numbers | Mapping[int, float] | None = None,
+    ) -> "Laplace":
+        """A new posterior for data like these unlabelled inputs, from a calibrated classifier's.
+
+        Its `shift` reports what changed, the network's likely accuracy, and what was corrected.
+        The model and `mean` stay as they are, but the likeliest class may change. There are no
+        sets or abstention, and p-values and a monitor compare with these inputs from now on.
+
+        Args:
+            inputs: a fair sample, best 400 or more, in any form of `predict`. It is read once.
+            class_shares: `"same"` as in the calibration data, or one for each class; a shift of
+                the inputs is then corrected, but **wrong shares do harm**. With None they are
+                estimated, and corrected only as far as nothing else has changed.
+
+        >>> calibrated = laplace.calibrate([(torch.randn(90, 4), torch.randint(3, (90,)))])
+        >>> adapted = calibrated.adapt(torch.randn(400, 4) + 2, class_shares="same")
+        >>> adapted.shift.p_value < 0.01
+        True
+        """
+        with forecasting("adapt", partial(cheaper.scoring, self._state)):
+            return self._after_reading(lambda fitted: fitted.adapt(inputs, class_shares))
 
     def replace(
         self,

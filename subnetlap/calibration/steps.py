@@ -104,7 +104,8 @@ def _calibrate(
         outputs = chain(strategy.outputs(tuning), strategy.outputs(held_back))
         warn_of_bias(likelihood, outputs, rival_scale)
     guarantees = scores.finish(strategy.tuning_novelties(calibration, tuning))
-    return replace(calibration, guarantees=guarantees, rival_scale=rival_scale)
+    baseline = strategy.baseline(calibration, [tuning, held_back])
+    return replace(calibration, guarantees=guarantees, rival_scale=rival_scale, baseline=baseline)
 
 
 def _scores_with_margins(

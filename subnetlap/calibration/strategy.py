@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..adaptation.baseline import Baseline
 from ..data.batches import Batch
 from ..decisions.held_back import HeldBackScores
 from ..likelihoods.base import FoldedLikelihood
@@ -66,6 +67,10 @@ class Strategy(ABC, Generic[PartT]):
 
     def tuning_novelties(self, calibration: Calibration, tuning: Examples[PartT]) -> Tensor | None:
         """Each tuning example's novelty as if it were new, (n,), where it has just one."""
+        return None
+
+    def baseline(self, calibration: Calibration, halves: list[Examples[PartT]]) -> Baseline | None:
+        """Keep what `adapt` needs of all the examples, if it is for such outputs."""
         return None
 
     def fit_rival(self, calibration: Calibration, halves: list[Examples[PartT]]) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..adaptation.baseline import Baseline
 from ..data.batches import Batch
 from ..decisions.held_back import HeldBackScores
 from ..evaluation.scorers import row_sample, scorer_for
@@ -30,6 +31,7 @@ from ..support.devices import CPU, send
 from ..support.reservoir import BoundedSample, Sizing
 from .bias import fit_bias
 from .measured import Measured, joined, observe
+from .readings import baseline_of
 from .real_targets import tune_real_link
 from .search import TunedLink, tune_link
 from .stand_in import StandIn, find_stand_in
@@ -144,6 +146,10 @@ class Sweep(Strategy[Measured]):
         numbers = np.concatenate([part.notes["number"] for part in parts])
         examples = send(torch.from_numpy(numbers.astype(int)), features.classes.device)
         return calibration.novelty.held_out(features, examples, calibration.state)
+
+    def baseline(self, calibration: Calibration, halves: list[_Sample]) -> Baseline | None:
+        parts = [part for half in halves for part in half.parts]
+        return baseline_of(calibration, parts, self._nearest(calibration.state.covariance.ridge))
 
     def fit_rival(self, calibration: Calibration, halves: list[_Sample]) -> float:
         tuning, held_back = halves

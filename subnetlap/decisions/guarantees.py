@@ -49,7 +49,22 @@ class Guarantees:
     axis: int | None  # of the outputs' layout
     shape: tuple[int, ...] | None  # of every real target, if `misfit` has a column for each entry
     classes: int | None = None  # how many there are, if `class` is among the tables
+    is_adapted: bool = False  # to unlabelled inputs, whose `novelty` is then the only table
     _lowest_safe: dict[tuple[float, float], float] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of_novelty_alone(cls, novelty: Tensor, axis: int | None) -> Self:
+        """For a posterior that was adapted to unlabelled inputs with this novelty, (n,)."""
+        return cls({"novelty": novelty.float().unsqueeze(1)}, axis, None, is_adapted=True)
+
+    def require_labels(self) -> None:
+        """Refuse sets and abstention, if no labelled examples back them."""
+        if self.is_adapted:
+            raise SubnetlapError(
+                "An adapted posterior has no sets or abstention, as the guarantees held only for "
+                "data like the calibration data. Label a few hundred of the new inputs, and call "
+                "laplace = laplace.calibrate(those, bias=True)."
+            )
 
     @property
     def has_classes(self) -> bool:
@@ -67,6 +82,7 @@ class Guarantees:
 
     def set_rule(self, level: float, by_class: bool = False, allow_empty: bool = True) -> SetRule:
         """Make sets that hold the true class with a chance of at least `level`."""
+        self.require_labels()
         bounds = [self._bound(level, " with a label" if self.axis else " with a true label")]
         if by_class:
             bounds = [*self._class_bounds(level), math.inf]
@@ -81,6 +97,7 @@ class Guarantees:
 
     def accept_rule(self, risk: float, confidence: float = CONFIDENCE) -> AcceptRule:
         """Make abstention with an error rate of at most `risk`. Warns if it accepts nothing."""
+        self.require_labels()
         asked = f"risk={risk:g} at confidence={confidence:g}"
         by_margin = "margin" in self.tables
         one_in = 1 if by_margin else ONE_IN
@@ -113,6 +130,8 @@ class Guarantees:
     def saved(self) -> Saved:
         """Give what a file keeps of the guarantees."""
         header = {"axis": self.axis, "shape": self.shape, "classes": self.classes}
+        if self.is_adapted:
+            header["is_adapted"] = True
         tensors = {f"held_back.{name}": table for name, table in self.tables.items()}
         return Saved({"held_back": header | {"tables": list(self.tables)}}, tensors)
 
@@ -125,7 +144,8 @@ class Guarantees:
             raise KeyError("held_back")
         shape = None if header["shape"] is None else tuple(header["shape"])
         in_order = {name: tables[name] for name in header["tables"]}
-        guarantees = cls(in_order, header["axis"], shape, header.get("classes"))
+        is_adapted = header.get("is_adapted", False)
+        guarantees = cls(in_order, header["axis"], shape, header.get("classes"), is_adapted)
         if not (_fit_each_other(tables) and guarantees._header_fits_tables()):
             raise KeyError("held_back")
         return guarantees

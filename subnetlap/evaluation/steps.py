@@ -155,9 +155,12 @@ def _notes(reader: Reader, kept: int, temperature: float | None, table: ByMethod
         else:
             yield f"{rival} fitted on the calibration data."
             gap, error = (table["laplace"]["nll"] - table["temperature"]["nll"]).estimate()
-            if gap > 2 * error:
+            if reader.predictor.calibration.adaptation is not None:
+                yield "An adapted posterior has no guarantees, so there are no sets to score."
+            elif gap > 2 * error:
                 yield "calibrate gives up some NLL for caution elsewhere; tolerance= sets how much."
-            if "conformal_size" not in table["laplace"]:
+            has_sets = "conformal_size" in table["laplace"]
+            if not has_sets and reader.predictor.calibration.adaptation is None:
                 yield f"There were too few calibration examples for a guarantee at {LEVEL:.0%}."
         if "unfamiliar_auroc" in table["laplace"]:
             yield "Laplace tells unfamiliar inputs by their novelty, and the others by entropy."

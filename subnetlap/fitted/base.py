@@ -83,6 +83,13 @@ class Fitted(ABC):
     def evaluate(self, data: Data, unfamiliar: Inputs | Data | None) -> PerHead:
         """A `Report` of the scores on test `data`."""
 
+    def adapt(self, inputs: Inputs | Data, class_shares: object) -> Self:
+        """The posterior with a calibration for data like these unlabelled inputs."""
+        raise SubnetlapError(
+            "adapt is for a classifier with one output, and not for several heads or preferences. "
+            "Fit one head alone with output=, or label some of the new data and calibrate on it."
+        )
+
     def compare(self, first: Inputs | Data, second: Inputs | None, wanted: Wanted) -> Prediction:
         """Predict which of two inputs is preferred."""
         raise SubnetlapError('compare needs the likelihood "preference"; use predict.')

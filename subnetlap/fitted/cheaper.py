@@ -35,7 +35,7 @@ def tune(state: FitState, *, has_data: bool) -> str:
 
 
 def scoring(state: FitState) -> str:
-    """The advice for `calibrate`, `evaluate` and `compare`."""
+    """The advice for `calibrate`, `adapt`, `evaluate` and `compare`."""
     return _sentence([_FEWER_EXAMPLES, *_smaller_posterior(state)])
 
 

@@ -9,7 +9,7 @@ from typing import Self
 from torch import Tensor
 
 from .. import acquisition
-from ..calibration import Options, calibrate
+from ..calibration import Options, adapt, calibrate
 from ..data.graphs import Split
 from ..data.replay import Replay, ReplayedStream
 from ..errors import SubnetlapError
@@ -20,7 +20,7 @@ from ..prediction.predictor import Wanted
 from ..prediction.result import Prediction
 from ..prediction.sampled import Sampling, sample_functions, warn_of_plain_targets
 from ..prediction.steps import predict
-from ..types import Inputs
+from ..types import Data, Inputs
 from .base import Fitted, Source, shuffles
 
 
@@ -87,6 +87,12 @@ class SingleOutput(Fitted):
                 session, self.state, groups, options, shifted=shifted_groups, level=level
             )
         return replace(self, state=calibration.state, calibration=calibration)
+
+    def adapt(self, inputs: Inputs | Data, class_shares: object) -> Self:
+        with self.session() as session:
+            groups = self.inputs(inputs, "Adapt")
+            calibration = adapt(session, self.state, self.calibration, groups, class_shares)
+        return replace(self, calibration=calibration)
 
     def evaluate(self, data: Source, unfamiliar: Source | None) -> Report:
         with self.session() as session:

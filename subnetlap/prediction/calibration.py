@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..adaptation.baseline import Baseline
+from ..adaptation.record import Adaptation
 from ..decisions.guarantees import Guarantees
 from ..likelihoods.base import FoldedLikelihood
 from ..likelihoods.links.adjustment import Adjustment
@@ -32,6 +34,8 @@ class Calibration:
     rival_scale: float = 1.0  # the plain network's best on the same data, for `evaluate`
     forward_only: ForwardOnly | None = None  # where this link and novelty take backward passes
     reads_variance: bool = True  # if neither the link nor novelty does, they take one forward pass
+    baseline: Baseline | None = None  # of a classifier's calibration data, for `adapt`
+    adaptation: Adaptation | None = None
 
     @property
     def without_backward(self) -> ForwardOnly | None:
@@ -68,9 +72,12 @@ class Calibration:
     def describe(self) -> str:
         """Give the calibration's line in a posterior's description."""
         link = self.adjustment
+        word = "calibrated"
+        if self.adaptation is not None:
+            word = f"adapted to {self.adaptation.report.examples:,} inputs"
         if not link.strength:
-            return "calibrated"
-        line = f"calibrated: scale {link.scale:.3g}, wider from a novelty of {link.onset:.2f}"
+            return word
+        line = f"{word}: scale {link.scale:.3g}, wider from a novelty of {link.onset:.2f}"
         if link.bias is not None:
             line += ", with a bias for each class"
         if link.full_share:
@@ -85,7 +92,8 @@ class Calibration:
         link = self.adjustment.saved()
         header = {"calibration": {**link.header, **numbers}}
         tensors = {_LINK + name: tensor for name, tensor in link.tensors.items()}
-        for part in self.novelty, self.guarantees, self.forward_only:
+        parts = self.novelty, self.guarantees, self.forward_only, self.baseline, self.adaptation
+        for part in parts:
             if part is not None:
                 saved = part.saved()
                 header |= saved.header
@@ -104,13 +112,22 @@ class Calibration:
         reads_variance = header.get("reads_variance", True)
         if not reads_variance and (state.activations is None or novelty.reads_variances):
             raise KeyError("reads_variance")
+        guarantees = Guarantees.restore(saved, state.spec.class_dim)
+        forward_only = ForwardOnly.restore(saved, state)
+        baseline = Baseline.restore(saved)
+        links = 1 if forward_only is None else 2
+        adaptation = Adaptation.restore(saved, baseline, links, state.curvature.device)
+        if guarantees.is_adapted != (adaptation is not None):
+            raise KeyError("held_back")
         return cls(
             state,
             link,
             (weak, reference),
             novelty,
-            guarantees=Guarantees.restore(saved, state.spec.class_dim),
+            guarantees=guarantees,
             rival_scale=header["rival_scale"],
-            forward_only=ForwardOnly.restore(saved, state),
+            forward_only=forward_only,
             reads_variance=reads_variance,
+            baseline=baseline,
+            adaptation=adaptation,
         )

@@ -100,7 +100,7 @@ def warn_of_plain_targets(calibrated: Adjustment) -> None:
     if calibrated.bias is not None:
         warn(
             "sample_targets draws from the network's own logits, without the bias that calibrate "
-            "fitted. For calibrated labels, draw from predict(x).probs."
+            "or adapt fitted. For calibrated labels, draw from predict(x).probs."
         )
     elif factors is not None and factors[1].max() > _UNLIKE_NOISES * factors[1].min():
         warn(

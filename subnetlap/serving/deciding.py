@@ -38,6 +38,8 @@ class Promises:
                 "level and risk need calibration examples: call laplace = "
                 "laplace.calibrate(validation) first."
             )
+        for head in filter(None, heads):
+            head.require_labels()
         if any(head and head.has_classes for head in heads):
             return
         if not any(head and head.has_intervals for head in heads):

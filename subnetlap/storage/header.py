@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Mapping
 import torch
 from torch import Tensor
 
+from ..adaptation.report import ASSUMED
 from ..likelihoods.registry import LIKELIHOODS
 from ..posterior.curvature import CURVATURES
 from ..structures.kron.factors import FACTORS
@@ -47,6 +48,10 @@ def _positive(value: Json) -> bool:
 
 def _not_negative(value: Json) -> bool:
     return _number(value) and value >= 0
+
+
+def _share(value: Json) -> bool:
+    return _number(value) and 0 <= value <= 1
 
 
 def _key(value: Json) -> bool:
@@ -108,6 +113,7 @@ _HELD_BACK: dict[str, Rule] = {
     "shape": _or_null([_count]),
     "classes": _or_null(lambda value: _size(value) and value <= _MOST_CLASSES),
     "tables": [str],
+    "is_adapted": bool,
 }
 _HEADER: dict[str, Rule] = {
     "fingerprint": {"architecture": str, "values": str},
@@ -185,6 +191,16 @@ _HEADER: dict[str, Rule] = {
     },
     "novelty_scores": [str],
     "held_back": _HELD_BACK,
+    "adapted_from": [_ADJUSTMENT],
+    "shift_report": {
+        "p_value": _share,
+        "accuracy": _share,
+        "accuracy_error": _share,
+        "calibration_accuracy": _share,
+        "examples": _size,
+        "assumed": _one_of(ASSUMED),
+        "action": str,
+    },
 }
 _HEADER["views"] = [dict(_HEADER)]
 

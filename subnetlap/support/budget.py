@@ -80,6 +80,7 @@ HELD_TOGETHER: dict[str, tuple[Share, ...]] = {
     "calibrate from draws": (*_DRAWN_PASS, SAMPLE, SAMPLE, RANKED_SAMPLE, RANKED_SAMPLE),
     "evaluate": (*_PASS, REPLAY, SAMPLE, SAMPLE, SAMPLE),
     "choose": (*_PASS, REPLAY, CANDIDATE_ROWS, CANDIDATE_ROWS, CANDIDATE_COVARIANCES),
+    "adapt": (*_PASS, CALIBRATION_SAMPLE, CALIBRATION_SAMPLE),
     "multiply vectors": (VECTORS,),
     "influence": (*_PASS, INPUT_GROUP, REPLAY, HELD_GRADIENTS, HELD_GRADIENTS),
 }

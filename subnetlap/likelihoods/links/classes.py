@@ -114,7 +114,7 @@ class ClassLink(Link, ABC):
         """The calibrated log-probabilities (batch, positions, C), in the network's own order."""
         logits = self.as_logits(f)
         alarm = by.alarm(novelty)
-        heat = (1 + math.pi / 8 * by.scale**2 * spread[..., 0].clamp(min=0)).sqrt() * (1 + alarm)
+        heat = self.heat(spread, alarm, by)
         largest, second = few_classes.two_largest(logits.detach())
         lead = largest - second
         heat = heat.minimum(_MOST_HEAT * (lead / _SAFE_LEAD).clamp(min=1))
@@ -126,6 +126,10 @@ class ClassLink(Link, ABC):
         possible = logits > largest - _masked_gap(lead)
         shares = (uniform / self._count(possible).clamp(min=1)).log()
         return (log_probs + (-uniform).log1p()).logaddexp(shares.where(possible, -1e30))
+
+    def heat(self, spread: Tensor, alarm: Tensor, by: Adjustment) -> Tensor:
+        """What the variance and novelty's `alarm` divide the logits by, (batch, positions, 1)."""
+        return (1 + math.pi / 8 * by.scale**2 * spread[..., 0].clamp(min=0)).sqrt() * (1 + alarm)
 
     def shares(self, f: Tensor, y: Tensor) -> Tensor:
         """Folded targets as each class's share, (batch, positions, C); zeros where ignored."""
