@@ -10,7 +10,7 @@ from torch import nn
 
 import subnetlap as sl
 from experiments.guides import runner
-from experiments.shared import command, datasets
+from experiments.shared import datasets
 
 
 def follow(options: argparse.Namespace) -> Figure:
@@ -60,7 +60,8 @@ def follow(options: argparse.Namespace) -> Figure:
     aimed = left[laplace.choose(x[left], batch, targets=bent)]
     print(f"The third joint's mean in the aimed picks: {x[aimed, 2].mean():.2f}")
 
-    figure, (ax,) = command.panels(1, 1, (4.5, 3.5))
+    figure = Figure(figsize=(4.5, 3.5), layout="constrained")
+    ax = figure.subplots()
     ax.plot(batch * torch.arange(1, 5), errors, marker="o")
     ax.set(xlabel="labels", ylabel="test RMSE")
     return figure
