@@ -103,7 +103,7 @@ def draw(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, help="take an exact subnet, and not whole layers")
+    parser.add_argument("--size", type=int, help="choose so many weights, and not the last layer")
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the figure")

@@ -25,6 +25,7 @@ from ..model.interceptor import Args, Kwargs, TorchFunction
 from ..posterior.linearisation import LinearChunk, Linearisation
 from ..posterior.state import FitState
 from ..support.devices import CPU
+from ..support.forecast import setting_up
 from ..support.ranks import Ranks
 
 _LEAST_SHARED_CHANCE = 0.2  # below it, watching every example costs more than running a few again
@@ -48,7 +49,8 @@ class TrainingWatch:
     def begin(self, group: Linearisation, first_number: int, request: RowRequest) -> RowRequest:
         """Draw the group's sample, by numbers from `first_number`. Returns the request to make."""
         if self._may_begin:
-            self._choose_layers(group)
+            with setting_up():
+                self._choose_layers(group)
         if self._passes is None:
             return request
         bits = np.random.PCG64(self._rank).advance(first_number)

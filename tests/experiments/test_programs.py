@@ -95,7 +95,7 @@ def number_after(words, text):
 @runs("demo")
 def test_the_demo_beats_one_temperature_under_rotation(program, tmp_path):
     printed = program("--out", tmp_path)
-    assert "Engine: layerwise\n" in printed and "kron" in printed
+    assert "Engine: layerwise\n" in printed and "Fitted 330 of 21,546" in printed
     rows = [line.split() for line in printed.splitlines() if line.startswith("rotated 60°")]
     _, scaled, calibrated = ((row[-3], float(row[-2])) for row in rows)
     assert calibrated[0] == scaled[0]

@@ -164,6 +164,13 @@ def mlp(kind="classification", outputs=None, width=6, features=4, **options):
     return problem_for(seeded(model, rng, gain), kind, (features,), rng, **options)
 
 
+def wide():
+    """Inputs so many that novelty sketches and projects them, and a default of the last layer."""
+    rng = np.random.default_rng(7)
+    model = nn.Sequential(nn.Linear(1030, 6), nn.Tanh(), nn.Linear(6, 3))
+    return problem_for(seeded(model, rng, 2.0), "classification", (1030,), rng)
+
+
 def conv():
     """Two convolutions with a norm layer between, and a Linear classifier."""
     rng = np.random.default_rng(2)

@@ -614,3 +614,19 @@ def kept_calibrated(name):
     if name == "vocabulary":
         found["generated"] = generated(laplace, problem)
     return found
+
+
+@case(EXACT, kept.VERSION_3)
+def kept_v3(name):
+    problem = kept.VERSION_3[name][0]()
+    laplace = sl.load(kept.version_3_path(name), problem.model)
+    found = calibration(laplace, problem)
+    found["module"] = served(laplace.to_module(0.8, backward=False), problem.few)
+    return found
+
+
+@case(EXACT)
+def kept_v3_adapted():
+    problem = problems.mlp()
+    laplace = sl.load(kept.version_3_path("adapted"), problem.model)
+    return {"shares": laplace.shift.class_shares, **fields(laplace.predict(problem.new))}
