@@ -424,6 +424,22 @@ def test_the_guide_to_active_learning(text_of):
     assert number_after("aimed picks:", text) > 0.5  # the pool's is 0
 
 
+@runs("guides.optimisation")
+@pytest.mark.filterwarnings("ignore")
+def test_the_optimisation_guide_improves_on_its_first_points(program, tmp_path):
+    printed = program("--out", tmp_path)
+    assert number_after("all 14:", printed) > number_after("first 12:", printed)
+
+
+@runs("quality.optimisation")
+@pytest.mark.filterwarnings("ignore")
+def test_optimisation_stays_below_the_true_maxima(program, tmp_path):
+    rows = rows_of(program("--out", tmp_path))
+    for method in "subnetlap", "GP", "random":
+        assert 0 < rows[f"Hartmann-6, {method}"][1] < 3.33
+        assert rows[f"Levy-4, {method}"][1] < 0
+
+
 @runs("guides.text")
 def test_the_text_guide(text_of):
     text = text_of()
