@@ -629,4 +629,4 @@ def kept_v3(name):
 def kept_v3_adapted():
     problem = problems.mlp()
     laplace = sl.load(kept.version_3_path("adapted"), problem.model)
-    return {"shares": laplace.shift.class_shares, **fields(laplace.predict(problem.new))}
+    return {"shares": laplace.shift.class_shares, "probs": laplace.predict(problem.new).probs}
