@@ -147,6 +147,7 @@ def test_another_model(problem, path):
 @pytest.mark.parametrize("change", ["selected", "unselected", "buffer", "dtype"])
 def test_other_weights(change, problem, path):
     problem.model.register_buffer("statistic", torch.ones(2))
+    problem.model.register_forward_hook(lambda model, _, outputs: outputs * model.statistic[0])
     problem.fit().save(path)
     model = copy.deepcopy(problem.model)
     changed = {"selected": model[2].bias, "unselected": model[0].weight, "buffer": model.statistic}
