@@ -2,14 +2,18 @@
 PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal --device $(DEVICE)
 
-.PHONY: demo test lint benchmark gpu-check
+.PHONY: demo test test-slow lint benchmark gpu-check
 
 demo: .venv/has-demo
 	$(BIN)/python -m experiments.demo
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal --device $(DEVICE)
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/has-test
+	$(PYTEST) -m slow
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

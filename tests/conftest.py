@@ -18,6 +18,15 @@ from tests.helpers.second_device.worker import Worker
 pytest.register_assert_rewrite("tests.helpers.checks", "tests.helpers.kron_checks")
 
 WORKER = Worker()
+# These, and all tests on the second device, are left to `make test-slow`.
+SLOW = (
+    "tests/devices/",
+    "tests/experiments/",
+    "tests/fitting/test_peaks.py",
+    "tests/pinned/",
+    "tests/serving/test_decisions.py",
+    "tests/serving/test_export.py",
+)
 
 
 def pytest_addoption(parser):
@@ -32,6 +41,7 @@ def pytest_configure(config):
     torch.set_num_threads(1)
     gc.set_threshold(50_000)  # importing the model libraries makes millions of objects
     config.addinivalue_line("markers", "second_device: runs in a process that has a second device")
+    config.addinivalue_line("markers", "slow: runs other processes, exporters or whole programs")
     config.addinivalue_line("markers", "covering(times): each value of a parameter runs so often")
     if "forkserver" in multiprocessing.get_all_start_methods():
         # Importing takes longer than the work of the tests' own processes, so they share it.
@@ -41,6 +51,11 @@ def pytest_configure(config):
     config.add_cleanup(WORKER.close)
     if config.getoption("--device").startswith("second"):
         second_device.install()
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SLOW) or item.get_closest_marker("second_device"):
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):
