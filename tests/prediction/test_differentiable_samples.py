@@ -41,7 +41,7 @@ def test_each_route(count, linearised, memory_limit, structure, device):
 
 
 def test_norms_in_forward_mode(device):
-    """Torch's own formulas give wrong gradients for each of these."""
+    """Torch's own formulas give wrong gradients for the layer and instance norms."""
     norms = nn.LayerNorm((4, 3)), nn.GroupNorm(2, 4), nn.InstanceNorm1d(4, affine=True)
     layers = [each for norm in (*norms, nn.RMSNorm(3)) for each in (norm, nn.Tanh())]
     model = seeded(nn.Sequential(nn.Conv1d(2, 4, 1), *layers))

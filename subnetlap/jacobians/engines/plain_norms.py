@@ -1,7 +1,8 @@
 """Normalisations in elementary operations, for forward mode that is differentiated again.
 
-The forward-mode formulas of torch's own take the mean and the deviation as constants. Their
-tangents are right, but a gradient of those is wrong, and nothing says so.
+The forward-mode formulas of torch's layer and instance norms take the mean and the deviation as
+constants. Their tangents are right, but a gradient of those is wrong, and nothing says so. The
+other two are right on a CPU in torch 2.14, but their fused kernels keep such statistics too.
 """
 
 from collections.abc import Sequence
