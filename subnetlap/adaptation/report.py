@@ -2,7 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -85,8 +85,9 @@ class ShiftReport:
         if not all(t.dtype == torch.float64 and t.isfinite().all() for t in tensors.values()):
             raise KeyError(_KEY)
         names = [field.name for field in fields(cls) if field.name not in _TENSORS]
-        values = {name: saved.header[_KEY][name] for name in names}
-        return cls(**(values | tensors))
+        values: dict[str, Any] = {name: saved.header[_KEY][name] for name in names}
+        values.update(tensors)
+        return cls(**values)
 
 
 def report_on(

@@ -18,7 +18,7 @@ import subnetlap as sl
 from experiments.benchmark.__main__ import ROWS
 from experiments.benchmark.report import TOLERANCE
 from experiments.checks import gpu
-from experiments.quality import fashion, shift, shift_methods, shift_tasks, variance
+from experiments.quality import adapt, fashion, shift, shift_methods, shift_tasks, variance
 from experiments.shared import datasets, models, training
 
 TESTED = set()
@@ -303,6 +303,23 @@ def test_shift(text_of, data, monkeypatch):
     for method in ours, shift_methods.NO_VARIANCE, shift_methods.ONE_PASS:
         assert shifted[method] < shifted[scaled]
         assert far[method] > 0.9
+
+
+@runs("quality.adapt")
+@pytest.mark.filterwarnings("ignore::subnetlap.SubnetlapWarning")
+def test_adapt(text_of, data, monkeypatch):
+    trained_properly(monkeypatch, datasets.fashion_mnist(data)[0], 4)
+    rows = rows_of(text_of("--networks", "conv"))
+    assert len(rows) > 10 and rows[adapt.TRUE_SHARES][0] < 1
+    assert rows[adapt.BOTH][0] < 1.1
+
+
+@runs("guides.deployed")
+@pytest.mark.filterwarnings("ignore::subnetlap.SubnetlapWarning")
+def test_the_guide_to_a_deployed_classifier(text_of):
+    text = text_of()
+    assert 50 <= number_after("alarm at", text) < 100  # among the tilted images
+    assert "as in calibration" in text and "no alarm" in text
 
 
 def test_a_network_of_fewer_classes_meets_the_others_as_new(data, tmp_path):
