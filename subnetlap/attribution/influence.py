@@ -20,6 +20,7 @@ from ..posterior.state import FitState
 from ..support import budget
 from ..support.devices import convert
 from ..support.memory import require_memory
+from .own_noise import minding_own_noise
 
 CAPTION = "Influence"
 
@@ -27,7 +28,7 @@ CAPTION = "Influence"
 def on_itself(session: Session, state: FitState, groups: Iterable[Batch]) -> Tensor:
     """(examples,): each labelled example's influence on itself."""
     scores = []
-    for rows in _gradients(session, state, groups, gathered=False):
+    for rows in _gradients(session, state, minding_own_noise(state, groups), gathered=False):
         blocks = state.covariance.diagonal_blocks(rows, 1)
         scores.append(convert(blocks.flatten(), session.device, session.dtype))
         del rows
@@ -42,6 +43,7 @@ def pairwise(
     progress: bool | None,
 ) -> Tensor:
     """(queries, examples). Both are read once; the examples are replayed if queries are many."""
+    groups = minding_own_noise(state, groups)
     replayed = None
     strips = []
     with ExitStack() as stack:

@@ -28,6 +28,7 @@ from ..prediction.predictor import CovarianceRoom, Predicted, Wanted
 from ..prediction.result import Prediction
 from ..prediction.steps import joined_fields, target_form
 from ..support.devices import convert_like
+from .own_noise import PASS_OWN_NOISE, lacks_own_noise
 
 _WANTED = Wanted(covariance=None)
 _ABSENT = {"novelty": "leave_one_out gives none; see each example's influence on itself"}
@@ -132,6 +133,11 @@ def _require_seen(state: FitState, batch: Batch) -> None:
             "leave_one_out takes the fit's own examples, and some of these are not among those "
             "that it saw with targets. Pass the same inputs and targets, in the same dtype and "
             "with no random augmentation; for new examples, use predict."
+        )
+    if lacks_own_noise(state, batch):
+        raise SubnetlapError(
+            "leave_one_out takes each example's share back, which depends on its own noise, and "
+            f"these examples bring none. {PASS_OWN_NOISE}"
         )
 
 

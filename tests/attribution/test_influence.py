@@ -209,3 +209,16 @@ def test_on_other_devices(structure):
 
     wide = problem(make, (70,), "classification", examples=4)  # enough for separated variances
     assert_same_on_devices(compute, wide if structure == "kron" else dense(examples=4))
+
+
+def test_examples_that_lack_their_own_noise_get_a_warning():
+    p = dense("regression")
+    sigma = torch.linspace(0.5, 2, len(p.x), dtype=torch.float64)
+    laplace = p.fit((p.x, p.y, sigma), noise_std="per_example")
+    at_unit_noise = gradients(*p.jacobian, p.y, "regression")
+    scores = at_unit_noise @ laplace.precision().inverse() @ at_unit_noise.T
+    found = laplace.influence((p.x, p.y, sigma), queries=(p.x, p.y))
+    assert_matches(found, scores / (sigma * laplace.noise_std) ** 2)
+    for queries in None, (p.x, p.y):
+        with pytest.warns(sl.SubnetlapWarning, match="typical one"):
+            laplace.influence((p.x, p.y), queries)

@@ -91,6 +91,17 @@ def test_a_missing_target_leaves_nothing_out():
     assert (found.variance[:3] > plain.variance[:3]).all()
 
 
+def test_an_examples_own_noise_must_come_with_it():
+    model, x, y = mlp(1), normal(6, 4), normal(6, 1, seed=2)
+    sigma = torch.linspace(0.5, 2, 6, dtype=torch.float64).view(6, 1)
+    laplace = sl.fit(model, (x, y), "regression", noise_std=sigma)
+    others = sl.fit(model, (x[1:], y[1:]), "regression", noise_std=sigma[1:])
+    found = laplace.leave_one_out((x, y, sigma))
+    assert_matches(found.variance[:1], others.predict(x[:1]).variance)
+    with pytest.raises(sl.SubnetlapError, match=r"own noise.*\(inputs, targets, noise_std\)"):
+        laplace.leave_one_out((x, y))
+
+
 def test_a_graph_leaves_out_each_training_label():
     case = nodes()
     case.batch.train_mask = torch.arange(9) % 2 == 0
