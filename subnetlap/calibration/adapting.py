@@ -29,6 +29,8 @@ from .readings import read_inputs
 
 _FEWEST_INPUTS = 50
 _FEWEST_LABELS = 30
+_FEWEST_BY_CLASS = 5  # examples on average, below which the classes' shares are mostly noise
+_MOST_MISPLACED = 0.1  # of the calibrated probability, beside the labels' shares
 _CLEARLY = 0.75  # an `Estimate`'s likeness and imbalance, which together belie the given shares
 _USE_LABELS = "label some of the new data, and pass it to calibrate"
 
@@ -53,6 +55,8 @@ def adapt(
     starts = _as_calibrated(calibration)
     inputs = _checked_inputs(each[0], starts[0], baseline)
     found = estimate(inputs, baseline, given)
+    if found.offsets.any():
+        _warn_of_doubtful_shares(inputs, baseline, given)
     if min(found.likeness, found.imbalance) > _CLEARLY:
         warn(
             "The predictions are far from these class shares, yet the inputs of each class look as "
@@ -114,6 +118,28 @@ def _checked_inputs(readings: Readings, by: Adjustment, baseline: Baseline) -> I
     if not (readings.traits.isfinite().all() and readings.novelty.isfinite().all()):
         raise SubnetlapError("Some of these inputs have a novelty of NaN or infinity; drop them.")
     return Inputs.of(readings, by)
+
+
+def _warn_of_doubtful_shares(inputs: Inputs, baseline: Baseline, given: shares.Shares) -> None:
+    """Bayes' rule for new shares needs to know those that the calibrated link takes for granted."""
+    needed = _FEWEST_BY_CLASS * baseline.classes
+    if len(baseline) < needed or (given is None and len(inputs.probs) < needed):
+        warn(
+            f"The shares of {baseline.classes:,} classes are noisy in {len(baseline):,} "
+            f"calibration examples and {len(inputs.probs):,} inputs, so the bias does harm unless "
+            f"the shares have changed greatly. It takes {needed:,} of each. If they have not "
+            'changed, pass class_shares="same".'
+        )
+        return
+    labelled = baseline.class_shares()
+    misplaced = np.abs(labelled - baseline.mean_probs).sum() / 2
+    is_clear = shares.beyond_chance(labelled, baseline.mean_probs, len(baseline)) > 0
+    if is_clear and misplaced > _MOST_MISPLACED:
+        warn(
+            "The calibrated probabilities do not have the class shares of the calibration data, so "
+            "the bias for new shares, and any estimate of them, will be off. Call "
+            "laplace = laplace.calibrate(validation, bias=True) first."
+        )
 
 
 def _as_calibrated(calibration: Calibration) -> tuple[Adjustment, ...]:

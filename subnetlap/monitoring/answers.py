@@ -14,11 +14,12 @@ from ..support.devices import CPU
 
 
 class Answer(NamedTuple):
-    """What a monitor reads of a batch, on the CPU. All have the shape of `novelty`."""
+    """What a monitor reads of a batch, on the CPU. Tensors have the shape of `novelty`."""
 
     novelty: Tensor
     p_values: Tensor | None
     real: Tensor | None  # false at padding
+    is_uncalibrated: bool
 
     @classmethod
     def of(cls, answer: object, mask: object = None) -> "Answer":
@@ -44,6 +45,8 @@ class Answer(NamedTuple):
             novelty,
             None if p_values is None else _tensor(p_values),
             None if real is None else _tensor(real),
+            # A user may pass on the novelty alone, which shows nothing of where it came from.
+            p_values is None and (isinstance(answer, Prediction) or "mean" in answer),
         )
 
     def by_request(self) -> np.ndarray:

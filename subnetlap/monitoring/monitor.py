@@ -169,6 +169,12 @@ class Monitor:
                 "These answers' p-values are not those of the monitor's calibration, or not of the "
                 "module that it saw first. Make a monitor for each, from the posterior that serves."
             )
+        if answer.is_uncalibrated:
+            self._warn_once(
+                "These answers have no novelty_p_value, so their novelty is not the one that was "
+                "calibrated, and may raise false alarms. Pass those of the monitor's posterior, "
+                "with its default link. If an earlier release saved it, calibrate it again."
+            )
         may_be_padded = self._takes_mask and answer.novelty.ndim > 1 and len(answer.novelty) > 1
         if may_be_padded and answer.real is None:
             self._warn_once(
@@ -179,8 +185,13 @@ class Monitor:
     def _gave(self, index: int, answer: Answer) -> bool:
         if answer.p_values is None:
             return True
-        own = self._rules[index]({"novelty": answer.novelty})["novelty_p_value"]
-        return not bool(((own - answer.p_values).abs() > _SAME_P_VALUE).any())
+        # The answer may have been rounded to half precision since its p-values were taken.
+        rounding = torch.finfo(answer.novelty.dtype).eps
+        ends = torch.stack([answer.novelty.double() * (1 + side * rounding) for side in (-1, 1)])
+        own = self._rules[index]({"novelty": ends})["novelty_p_value"]
+        given = answer.p_values.double()
+        gaps = torch.maximum(own.amin(dim=0) - given, given - own.amax(dim=0))
+        return not bool((gaps > _SAME_P_VALUE + torch.finfo(answer.p_values.dtype).eps).any())
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -70,6 +70,23 @@ def test_shares_that_are_plainly_wrong_get_a_warning():
         calibrated().adapt(draw(400, SKEWED, seed=3)[0], "same")
 
 
+@pytest.mark.filterwarnings("ignore:Class 0 has a mean probability")
+def test_new_shares_get_a_warning_if_the_link_lacks_the_old_ones(recwarn):
+    laplace = sl.fit(best_model(), [draw(60, seed=1)], "classification")
+    validation, x = [draw(400, SKEWED, seed=2)], draw(100, seed=3)[0]
+    laplace.calibrate(validation, bias=True).adapt(x, [1, 1, 1])
+    assert not recwarn
+    with pytest.warns(sl.SubnetlapWarning, match="bias for new shares"):
+        laplace.calibrate(validation).adapt(x, [1, 1, 1])
+
+
+def test_new_shares_of_too_many_classes_get_a_warning():
+    data = [(draw(60)[0], torch.arange(60) % 20)]
+    laplace = sl.fit(best_model(torch.eye(20, 6)), data, "classification").calibrate(data)
+    with pytest.warns(sl.SubnetlapWarning, match="It takes 100 of each"):
+        laplace.adapt(draw(60, seed=3)[0], [1] * 20)
+
+
 def test_each_adaptation_starts_from_the_calibration():
     x = draw(200, SKEWED, seed=3)[0]
     twice = calibrated().adapt(x + DRIFT, SKEWED).adapt(x)

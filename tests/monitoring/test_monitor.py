@@ -122,6 +122,24 @@ def test_batches_saving_and_the_kind_of_answer_change_nothing(tmp_path):
         other.load_state_dict(whole.state_dict())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounded_answers_are_still_compared_with_their_own_modules_examples(dtype):
+    problem, laplace = calibrated("regression")
+    answer = laplace.to_module(backward=False)(problem.inputs(100))
+    exact, rounded = laplace.monitor(), laplace.monitor()
+    exact.update(answer)
+    rounded.update({name: values.to(dtype) for name, values in answer.items()})
+    assert rounded.state_dict().keys() == exact.state_dict().keys()
+
+
+def test_uncalibrated_answers_get_a_warning():
+    problem, laplace = calibrated("classification")
+    plain, x = problem.fit(), problem.inputs(5)
+    for answer in plain.predict(x), plain.to_module()(x):
+        with pytest.warns(sl.SubnetlapWarning, match="have no novelty_p_value"):
+            laplace.monitor().update(answer)
+
+
 def test_its_memory_is_bounded_and_nan_is_unfamiliar():
     monitor = calibrated("classification")[1].monitor()
     monitor.update({"novelty": torch.zeros(1)})
