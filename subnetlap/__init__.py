@@ -22,6 +22,7 @@ from .laplace import Laplace
 from .model.answer_tokens import AnswerTokens
 from .prediction.result import Prediction
 from .subnet import Subnet
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import botorch as botorch

@@ -15,7 +15,7 @@ from .errors import SubnetlapError, check_choice, check_count, check_positive
 from .evaluation import Report
 from .fitted import cheaper
 from .fitted.base import Fitted, number_or_tensor
-from .fitted.description import describe
+from .fitted.description import describe, describe_in_html
 from .fitting.known_noise import in_order_of_targets
 from .jacobians.planning.plan import Plan
 from .monitoring import Monitor
@@ -520,6 +520,9 @@ class Laplace:
 
     def __repr__(self) -> str:
         return describe(self._state, self._fitted.calibration)
+
+    def _repr_html_(self) -> str:
+        return describe_in_html(self._state, self._fitted.calibration)
 
     def _after_reading(self, make: Callable[[Fitted], Fitted]) -> "Laplace":
         return Laplace(self._fitted.keeping_columns(make))

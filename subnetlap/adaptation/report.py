@@ -1,8 +1,9 @@
 """What `Laplace.adapt` found and did."""
 
 import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -10,15 +11,20 @@ from torch import Tensor
 
 from ..model.layout import OutputLayout
 from ..support.saved import Saved
+from ..support.tables import html_table, import_pandas
 from .baseline import Baseline
 from .estimate import Estimate, Inputs, standard_errors
 from .shares import Shares, in_other_order
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 ASSUMED = {"same": "as in calibration", "known": "known", "unknown": "unknown"}
 
 _KEY = "shift_report"
 _TENSORS = "class_shares", "class_shares_error", "calibration_shares"
 _MOST_SHOWN = 12  # classes
+_COLUMNS = "calibration", "now, ± a standard error"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +36,8 @@ class ShiftReport:
 
     Attributes:
         p_value: of the hypothesis that nothing has shifted, neither the inputs nor the shares.
+            It joins a chi-squared test of the predicted classes with t-tests of the features that
+            novelty reads. It is not for repeated looks; a monitor is.
         accuracy, accuracy_error: the plain network's on such inputs, estimated.
         class_shares, class_shares_error: those that were given, or else estimated.
         calibration_accuracy, calibration_shares: the same for the calibration data, by its labels.
@@ -49,28 +57,56 @@ class ShiftReport:
     assumed: str
     action: str
 
-    def __repr__(self) -> str:
-        p_value = f"{self.p_value:.2g}" if self.p_value > 1e-9 else "below 1e-09"
-        lines = [
-            f"Shift in {self.examples:,} inputs, whose class shares are {ASSUMED[self.assumed]}",
-            f"  p-value of no shift: {p_value}",
-            f"  {'':<20}{'calibration':>12}  now, ± a standard error",
-            _row("accuracy", self.calibration_accuracy, self.accuracy, self.accuracy_error),
-        ]
-        if self.assumed != "same":
-            lines += self._share_rows()
-        action = textwrap.fill(self.action, width=98, initial_indent="  ", subsequent_indent="  ")
-        return "\n".join([*lines, action])
+    def to_frame(self) -> "DataFrame":
+        """The accuracy and each class's share, as a DataFrame's rows. Needs pandas.
 
-    def _share_rows(self) -> list[str]:
-        """One for each of the classes whose shares have moved most."""
-        columns = self.calibration_shares, self.class_shares, self.class_shares_error
-        moves = (self.class_shares - self.calibration_shares).abs()
-        shown = sorted(moves.argsort(descending=True)[:_MOST_SHOWN].tolist())
-        rows = [_row(f"share of class {at}", *(float(c[at]) for c in columns)) for at in shown]
-        if len(moves) > len(shown):
-            rows.append(f"  and {len(moves) - len(shown):,} more classes, which moved less")
+        The columns are `calibration`, `now`, and `now_error`, the standard error of that.
+        """
+        labels, *columns = zip(*self._rows(range(len(self.class_shares))), strict=True)
+        values = dict(zip(("calibration", "now", "now_error"), columns, strict=True))
+        return import_pandas().DataFrame(values, index=list(labels))
+
+    def __repr__(self) -> str:
+        rows = [f"{label:<20}{before:>12}  {now}" for label, before, now in self._shown_rows()]
+        header = f"{'':<20}{_COLUMNS[0]:>12}  {_COLUMNS[1]}"
+        action = textwrap.wrap(self.action, width=96)
+        return "\n  ".join([self._title(), self._test(), header, *rows, *self._others(), *action])
+
+    def _repr_html_(self) -> str:
+        notes = [*self._others(), self._test(), self.action]
+        return html_table(self._title(), self._shown_rows(), ["", *_COLUMNS], notes)
+
+    def _title(self) -> str:
+        return f"Shift in {self.examples:,} inputs, whose class shares are {ASSUMED[self.assumed]}"
+
+    def _test(self) -> str:
+        p_value = f"{self.p_value:.2g}" if self.p_value > 1e-9 else "below 1e-09"
+        return f"p-value of no shift: {p_value}"
+
+    def _rows(self, classes: Iterable[int]) -> list[tuple[str, float, float, float]]:
+        """A label, the value in calibration, that now, and its error."""
+        rows = [("accuracy", self.calibration_accuracy, self.accuracy, self.accuracy_error)]
+        shares = torch.stack([self.calibration_shares, self.class_shares, self.class_shares_error])
+        for at in classes:
+            before, now, error = shares[:, at].tolist()
+            rows.append((f"share of class {at}", before, now, error))
         return rows
+
+    def _shown_rows(self) -> list[tuple[str, str, str]]:
+        """The accuracy, and the classes whose shares have moved most, as text."""
+        moves = (self.class_shares - self.calibration_shares).abs()
+        classes = sorted(moves.argsort(descending=True)[:_MOST_SHOWN].tolist())
+        return [
+            (label, f"{before:.3f}", f"{now:.3f} ± {error:.3f}" if error else f"{now:.3f}")
+            for label, before, now, error in self._rows([] if self.assumed == "same" else classes)
+        ]
+
+    def _others(self) -> list[str]:
+        """A line for the classes that are not shown, if any."""
+        others = len(self.class_shares) - _MOST_SHOWN
+        if others <= 0 or self.assumed == "same":
+            return []
+        return [f"and {others:,} more classes, which moved less"]
 
     def saved(self) -> Saved:
         """Its part of a file."""
@@ -151,8 +187,3 @@ def _for_unknown_shares(likeness: float) -> str:
         "of the class shares. The shares are only those of the predictions, and the accuracy is "
         'rough, as a rule too high. If you know the shares, pass them as class_shares, or "same".'
     )
-
-
-def _row(name: str, before: float, now: float, error: float) -> str:
-    row = f"  {name:<20}{before:>12.3f}  {now:.3f}"
-    return f"{row} ± {error:.3f}" if error else row

@@ -130,7 +130,7 @@ class AcceptRule(Constants):
     def forward(self, fields: Fields) -> Fields:
         layout = OutputLayout(tuple(fields["probs"].shape[1:]), self.axis)
         sureness = self._sureness(fields, layout)
-        novelty = fields["novelty"].reshape(sureness.shape[0], -1)
+        novelty = fields["novelty"].unsqueeze(-1).flatten(1)  # (batch, 1 or positions)
         is_sure = sureness > convert_like(getattr(self, self.ranking), sureness)
         is_familiar = novelty <= convert_like(self.most_novelty, novelty)
         positions = () if layout.shape == (1,) else layout.position_shape

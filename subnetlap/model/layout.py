@@ -44,13 +44,14 @@ class OutputLayout:
         """Reshape outputs (batch, *shape) to (batch, positions, width)."""
         if self.axis:
             outputs = outputs.movedim(self.axis, -1)
-        return outputs.reshape(outputs.shape[0], self.positions, -1)
+        return outputs.reshape(outputs.shape[0], self.positions, self._width_of(outputs))
 
     def unfold(self, values: Tensor) -> Tensor:
         """Reshape (batch, positions, width) to (batch, *shape). The width may be another."""
         if not self.axis:
             return values.reshape(values.shape[0], *self.shape)
-        return values.reshape(values.shape[0], *self.position_shape, -1).movedim(-1, self.axis)
+        shape = (*self.position_shape, self._width_of(values))
+        return values.reshape(values.shape[0], *shape).movedim(-1, self.axis)
 
     def has_token_classes(self, batch: Batch) -> bool:
         """Whether the classes are the input's tokens, as where an answer starts in a text."""
@@ -64,6 +65,10 @@ class OutputLayout:
     def by_class(self, values: Tensor) -> Tensor:
         """Repeat values (batch, width) at every position: (batch, *shape)."""
         return self.unfold(values.unsqueeze(1).expand(-1, self.positions, -1))
+
+    def _width_of(self, values: Tensor) -> int:
+        """`reshape` cannot infer it where there are no examples."""
+        return math.prod(values.shape[1:]) // self.positions
 
 
 def with_absent(outputs: Tensor, absent: Tensor | None) -> Tensor:

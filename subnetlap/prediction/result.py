@@ -1,10 +1,11 @@
 """The result of `Laplace.predict`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from statistics import NormalDist
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,6 +60,8 @@ _FOR_REAL_TARGETS = "for real targets, use interval(level, conformal=True)"
 
 class Prediction:
     """Tensors on the model's device, with the examples on axis 0.
+
+    `len` counts the examples, and an index picks some of them, with their guarantees.
 
     Attributes:
         mean: the network's output f; with `link="network"`, its mean over the sampled weights.
@@ -205,6 +208,31 @@ class Prediction:
         moved._fields = {name: value.to(device) for name, value in self._fields.items()}
         return moved
 
+    def __len__(self) -> int:
+        return len(self.mean)
+
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray | Tensor) -> "Prediction":
+        """The prediction of some examples, by a number, a slice, several numbers or a mask.
+
+        The examples' axis stays, so one number gives a prediction of length 1.
+
+        >>> x, y = torch.randn(20, 4), torch.randint(3, (20,))
+        >>> prediction = sl.fit(nn.Linear(4, 3), (x, y), "classification").predict(x)
+        >>> least_sure = prediction[prediction.entropy.topk(5).indices]
+        >>> len(least_sure), least_sure[0].probs.shape
+        (5, torch.Size([1, 3]))
+        """
+        rows = _rows_at(index, len(self)).to(self.mean.device)
+        picked = copy(self)
+        picked._fields = {name: values[rows] for name, values in self._fields.items()}
+        if "joint_covariance" in self._fields:  # the one field with two axes of examples
+            joint = picked._fields["joint_covariance"]
+            picked._fields["joint_covariance"] = joint.index_select(self.mean.ndim, rows)
+        return picked
+
+    def __iter__(self) -> Iterator["Prediction"]:
+        return (self[row] for row in range(len(self)))
+
     def _require(self, field: str, decision: str, cure: str) -> None:
         if field not in self._fields:
             cure = cure if "entropy" in self._fields else _BUILT_IN
@@ -226,7 +254,24 @@ class Prediction:
     def __repr__(self) -> str:
         shown = {name: values for name, values in self._fields.items() if name[0] != "_"}
         lines = [f"  {name}: {tuple(values.shape)}" for name, values in shown.items()]
-        return "\n".join([f"Prediction for {len(self.mean):,} examples", *lines])
+        return "\n".join([f"Prediction for {len(self):,} examples", *lines])
+
+
+def _rows_at(index: object, examples: int) -> Tensor:
+    """The numbers of the examples that a user's index picks, (n,) on the CPU."""
+    if isinstance(index, slice):
+        return torch.from_numpy(np.arange(*index.indices(examples)))
+    picks = index.numpy(force=True) if isinstance(index, Tensor) else np.asarray(index)
+    if not picks.size:
+        picks = picks.astype(int)
+    is_mask = picks.dtype == bool and picks.ndim == 1
+    are_numbers = picks.dtype.kind in "iu" and picks.ndim <= 1
+    if isinstance(index, tuple) or not (is_mask or are_numbers):
+        raise TypeError(
+            "A prediction is indexed by example alone: with a number, a slice, a list of numbers "
+            "or a mask with one axis. For anything else, index an attribute, such as .mean."
+        )
+    return torch.from_numpy(np.arange(examples)[picks.reshape(-1)])
 
 
 def has_field(prediction: Prediction, name: str) -> bool:

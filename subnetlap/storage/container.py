@@ -19,6 +19,7 @@ from torch import Tensor
 from ..errors import CheckpointError, SubnetlapError
 from ..support.devices import CPU
 from ..types import FilePath
+from ..version import __version__
 
 FORMAT = "subnetlap"
 VERSION = 3  # the newest that this release can read
@@ -135,8 +136,8 @@ def _check_version(metadata: dict[str, str], source: FilePath) -> None:
     version = int(metadata["version"])
     if version > VERSION:
         raise CheckpointError(
-            f"{source} has format version {version}, which is newer than this release's {VERSION}; "
-            "upgrade subnetlap."
+            f"{source} has format version {version}, which is newer than the {VERSION} that "
+            f"subnetlap {__version__} reads; upgrade subnetlap."
         )
     if version < 1:
         raise damaged(source, f"there is no format version {version}")

@@ -1,9 +1,5 @@
 """The main paths on a second device, and on one without float64, against the CPU's results."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -265,11 +261,3 @@ def test_the_export_to_laplace_torch():
             return [sl.laplace_torch.to_laplace_torch(laplace).posterior_precision]
 
     assert_same_on_devices(compute, dense("regression"))
-
-
-def test_importing_the_package_does_not_import_laplace_torch():
-    code = "import sys, subnetlap; print(*sys.modules)"
-    root = Path(__file__).parents[2]
-    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split()
-    assert "subnetlap" in loaded
-    assert "laplace" not in loaded

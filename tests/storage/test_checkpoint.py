@@ -223,7 +223,7 @@ def test_a_header_that_disagrees_with_the_tensors(
 
 def test_a_newer_version(problem, path):
     save_file({"unknown": torch.ones(1)}, path, {"format": "subnetlap", "version": "4"})
-    with pytest.raises(sl.CheckpointError, match="version 4.*upgrade"):
+    with pytest.raises(sl.CheckpointError, match=f"version 4.*{sl.__version__}.*upgrade"):
         sl.load(path, problem.model)
 
 
