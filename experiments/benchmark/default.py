@@ -1,11 +1,12 @@
 """What each call costs with default settings, in plain forward passes over the same data.
 
-Every call is timed once, and so with all that it sets up. Images are noise, sentences are random
-tokens of varied lengths, and labels are drawn from the model's own probabilities.
+Every call is timed once, and so with all that it sets up. The plain passes count with the quicker
+of a run before and one after. Images are noise, sentences are random tokens of varied lengths, and
+labels are drawn from the model's own probabilities.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import psutil
@@ -110,6 +111,10 @@ def _measure(case: Case, options: Options) -> dict[str, Measurement]:
     # A quick run's tiny model is taken whole, and its variance would need backward passes.
     module = timed("to_module", partial(laplace.to_module, backward=not options.quick))
     answers = timed("module", partial(_served, module, validation))
+    # The allocator has settled by now, which can make a plain pass a third quicker.
+    first = results[FORWARD]
+    timed(FORWARD, partial(_logits, model, validation))
+    results[FORWARD] = replace(first, seconds=min(first.seconds, results[FORWARD].seconds))
     if not module.exportable:
         raise RuntimeError(f"The module is not exportable, as {module.reason}.")
 
