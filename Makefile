@@ -4,10 +4,13 @@ DEVICE ?= cpu
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal --device $(DEVICE)
 
-.PHONY: demo test test-slow lint benchmark gpu-check
+.PHONY: demo docs test test-slow lint benchmark gpu-check
 
 demo: .venv/has-demo
 	$(BIN)/python -m experiments.demo
+
+docs: .venv/has-docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict
 
 test: .venv/has-test
 	$(PYTEST) -m "not slow"

@@ -32,7 +32,7 @@ class TooLargeError(SubnetlapError, MemoryError):
 
 
 class SubnetlapWarning(UserWarning):
-    """The result is right, but probably not what was wanted."""
+    """The result is right, but probably not what was wanted, or will take over a minute."""
 
 
 def warn(message: str) -> None:

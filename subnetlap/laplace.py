@@ -270,6 +270,15 @@ class Laplace:
         score says that it helped. Without `queries` the result is (examples,), each one's score on
         itself, which is high for wrong labels. Only the subnet's weights take part.
 
+        - Both kinds of data are read once, and need not be the fit's. Results follow their order,
+          so a loader that shuffles gets a warning. To explain a prediction, label the query with
+          it.
+        - The NLL is the fit's, with its noise and class weights, summed over positions and heads.
+          No calibrated link applies. After a fit with a noise for each example, pass that again.
+        - Of a graph, `data` gives the nodes of `train_mask`, and `queries` those of `test_mask`.
+        - The examples take one more pass for each quarter of `memory_limit` that the queries'
+          gradients fill, and may wait in a temporary file.
+
         >>> laplace.influence([(x, y)], queries=[(x[:5], y[:5])]).shape
         torch.Size([5, 50])
         >>> suspects = laplace.influence([(x, y)]).topk(3).indices
@@ -284,6 +293,13 @@ class Laplace:
         for linear regression. It needs the structure `"full"` or `"gram"`. Weights outside the
         subnet still know the example, and no calibration applies.
 
+        Refused are `"mc"`, `"ef"` and `clip`; several heads; a moved mean, except for regression;
+        examples that the fit did not see with these targets and this noise; and a leverage within
+        rounding of 1, which calls for a stronger prior or float64.
+
+        All positions of an example leave together. Intervals take the typical noise, as in
+        `predict`. For examples that `update` added without `move_mean`, use `predict`.
+
         >>> laplace.leave_one_out([(x, y)]).probs.shape
         torch.Size([50, 3])
         """
@@ -297,6 +313,15 @@ class Laplace:
         Each pick is the input whose label would remove the most variance from the targets, given
         the picks before it. For classes, a target counts by how close it is to a boundary. A large
         pool is first cut to a shortlist, so the cost is that of a few predictions of it.
+
+        - The shortlist is a seeded draw of max(512, 5n) inputs, with at most 1,024 targets. The
+          default `memory_limit` holds 3,344, divided by an example's outputs. For n over half of
+          that, the picks come from searches that do not see each other: raise the limit, or
+          `update` with each batch of picks.
+        - More than 8 outputs or positions are summed into 8, with random signs. Padding, class
+          weights and a calibrated link play no part.
+        - Preferences take batches of pairs, and a graph offers all its rows. Several heads, your
+          own likelihood, a real vocabulary and a pool that shuffles are refused.
 
         Args:
             pool: inputs, as for `predict`. They are numbered through all their batches.
@@ -325,6 +350,9 @@ class Laplace:
 
         `separately` gives each pattern of the prior's mapping, or else each layer, its own
         precision within `bounds`, and each output its own noise. That is never worse.
+
+        An output is an entry of `noise_std` where that has several, or else of the last axis of
+        outputs with one or two axes. Patterns outlive `tune`, `update` and the file.
 
         >>> bool(laplace.tune().log_evidence() >= laplace.log_evidence())
         True

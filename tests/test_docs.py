@@ -1,21 +1,20 @@
 """The README and the manual, run and followed as written, and the code of released manuals."""
 
 import hashlib
-import importlib
-import inspect
 import re
 from pathlib import Path
 
 import pytest
 
 import subnetlap as sl
-from tests.helpers.manuals import RELEASES, blocks_in, released_pages, run_blocks
+from tests.helpers.manuals import MODULES, RELEASES, blocks_in, released_pages, run_blocks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
 # For each release, how the SHA-256 of its file in tests/data/manuals/ begins.
 RELEASED = {"f54625a": "5f3053148bcd5b78", "7e236eb": "3e8fc122ac364a37"}
+GIVEN_BY_CALLS = "evaluation.Report", "monitoring.Monitor", "adaptation.report.ShiftReport"
 
 
 def blocks(page):
@@ -74,29 +73,17 @@ def test_links_lead_somewhere(page):
     assert [anchor for target, anchor in links if anchor and anchor not in anchors(target)] == []
 
 
-def test_the_reference_has_an_entry_for_each_member_of_laplace():
+def test_the_reference_lists_each_public_name_once():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    section = reference.split("## `sl.Laplace`")[1].split("\n## ")[0]
-    entries = re.findall(r"^\| `(\w+)\(?([^`)]*)\)?` \|", section, re.MULTILINE)
-    members = {name: each for name, each in vars(sl.Laplace).items() if not name.startswith("_")}
-    assert {name: re.findall(r"\w+", arguments) for name, arguments in entries} == {
-        name: list(inspect.signature(each).parameters)[1:] if callable(each) else []
-        for name, each in members.items()
-    }
+    listed = re.findall(r"^::: subnetlap\.(\S+)$", reference, re.MULTILINE)
+    public = [name for name in sl.__all__ if name not in MODULES]
+    public += [f"{module}.{name}" for module in MODULES for name in getattr(sl, module).__all__]
+    assert sorted(listed) == sorted([*public, *GIVEN_BY_CALLS, "__version__"])
 
 
-def test_the_reference_lists_the_public_names():
-    reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    assert [name for name in sl.__all__ if f"`sl.{name}" not in reference] == []
-    modules = re.findall(r"^\| `sl\.([a-z_]+)` \| (.*) \|$", reference, re.MULTILINE)
-    assert len(modules) == 8
-    for module, names in modules:
-        listed = re.findall(r"`(\w+)`", names.split(";")[0])
-        assert sorted(listed) == sorted(importlib.import_module(f"subnetlap.{module}").__all__)
-
-
-def test_the_map_of_the_code_names_things_that_exist():
-    page = (ROOT / "docs" / "contributing.md").read_text("utf-8")
+@pytest.mark.parametrize("name", ["contributing.md", "file-format.md"])
+def test_a_page_about_the_code_names_things_that_exist(name):
+    page = (ROOT / "docs" / name).read_text("utf-8")
     paths = set(re.findall(r"`([\w/]+(?:/|\.py))`", page))
     assert [
         p for p in paths if not (ROOT / p).exists() and not (ROOT / "subnetlap" / p).exists()

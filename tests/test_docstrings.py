@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import subnetlap as sl
+from tests.helpers.manuals import MODULES
 
-MODULES = "botorch gradients laplace_torch likelihoods metrics nn plot select".split()  # noqa: SIM905
 PUBLIC = {
     f"{module.__name__}.{name}": item
     for module in [sl, *(getattr(sl, name) for name in MODULES)]

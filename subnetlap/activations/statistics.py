@@ -60,7 +60,10 @@ class ActivationStatistics:
         return Reference(self.watched, self.moments, self.embeddings).to(device)
 
     def saved(self) -> Saved:
-        """Its part of a file."""
+        """Its part of a file.
+
+        The header's `activations` has the `WatchedLayers`, and the tensors are `activations.FIELD`.
+        """
         tensors = {
             f"{_KEY}.moments": self.moments,
             f"{_KEY}.embeddings": self.embeddings,

@@ -98,7 +98,10 @@ class Baseline:
         return sums
 
     def saved(self) -> Saved:
-        """Its part of a file."""
+        """Its part of a file.
+
+        Each field is the tensor `baseline.FIELD`. A single logit's classes are yes, and then no.
+        """
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
         return Saved({}, {_STEM + name: torch.from_numpy(array) for name, array in arrays.items()})
 

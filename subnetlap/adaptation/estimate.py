@@ -2,6 +2,11 @@
 
 A shift of the inputs and a change of the shares both unbalance the predictions, and they call for
 opposite corrections. Known shares settle which it is. Otherwise the traits have to show it.
+
+With shares, the mean probabilities are moved towards them by entropic optimal transport, but only
+by what exceeds sampling noise. The accuracy is the mean of two estimates from the moved
+probabilities of the guesses: their mean, and the share above a threshold from the calibration data.
+Without shares, EM's offsets fade out as any trait's mean is off by over two standard errors.
 """
 
 from dataclasses import replace

@@ -21,7 +21,12 @@ class Adaptation:
     adapted_from: tuple[Adjustment, ...]  # the calibration's own, and any for `backward=False`
 
     def saved(self) -> Saved:
-        """Its part of a file."""
+        """Its part of a file.
+
+        The header's `adapted_from` lists those links' numbers, and a bias is the tensor
+        `adapted_from.N.bias`. The report's fields are under `shift_report`. The adapted link takes
+        the calibrated one's place.
+        """
         report = self.report.saved()
         links = [adjustment.saved() for adjustment in self.adapted_from]
         tensors = {

@@ -24,6 +24,14 @@ class LaplaceModel(Model, FantasizeMixin):
     The fit's likelihood must be `"regression"` or `"preference"`, and its network must take one
     tensor (examples, d). Points are cast to the network's dtype, and results back to theirs.
 
+    - Gradients reach the points and the observations. `memory_limit` does not bound their graph.
+    - Conditioning is done in function space, so it is exact for Kronecker factors too. Each
+      prediction then pays for all the observations, so fit again once they are hundreds. No
+      `temperature` applies to them. `fantasize` conditions on draws in the same way.
+    - A calibrated posterior gives its prior and noise, but not its widening for novel inputs.
+    - It has no input or outcome transforms, and no `subset_output`. Heads are refused: join them in
+      one tensor with `output=`.
+
     >>> network, x, y = nn.Linear(4, 2), torch.randn(50, 4), torch.randn(50, 2)
     >>> model = sl.botorch.LaplaceModel(sl.fit(network, (x, y), "regression"))
     >>> model.posterior(torch.randn(7, 3, 4)).distribution.covariance_matrix.shape

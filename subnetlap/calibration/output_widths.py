@@ -2,6 +2,11 @@
 
 The link's search sees residuals that are divided by those widths, so that every output has the same
 say in it. Its result is then multiplied by them again.
+
+The widths are drawn together by as much as best predicts each example's errors from the others'.
+The entries of an axis share a width if its length varies or it follows padded tokens, and take
+their average where it has another length than in calibration. An output with no targets takes the
+width of all.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""Tuning novelty and the calibrated link on what was measured. Nothing here needs the model."""
+"""Tuning novelty and the calibrated link on what was measured. Nothing here needs the model.
+
+Three things steady it on little data. Most of each class label is replaced by the
+temperature-scaled probabilities. The scale goes above 1 only as far as the errors show, as the
+network labels some more examples itself. And the noise stays at or above the training or the
+validation residuals', whichever is less.
+"""
 
 import math
 from collections.abc import Callable, Sequence

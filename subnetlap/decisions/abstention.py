@@ -4,6 +4,11 @@ Each threshold of a fixed grid is a hypothesis, as in Learn then Test (Angelopou
 They are tested from the strictest down, until one fails. The strictest let too few examples through
 to pass, so a sequence of tests starts further down. Several starts share the allowed chance of
 failure, and a sequence that reaches a later start takes over its share (Wiens, 2003).
+
+With one position, the test is an exact binomial one, and starts where fixed counts of the examples
+pass. With several, it is a bet on each example's share of errors, which holds however its positions
+depend on each other. Its starts are chosen on a few pilot examples, which the test leaves out.
+Under twice the fewest examples, one random position of each is tested as if it were alone.
 """
 
 import math

@@ -36,6 +36,8 @@ class Guarantees:
 
     Each table is (examples, some of their positions) in float32 on the CPU, with NaN for no
     position. `misfit` is the true target's conformal score, and `novelty` the prediction's.
+    That score is minus the true class's log-odds, minus a true Bernoulli label's log-probability,
+    or a real target's absolute error over the predicted deviation.
     `class_misfit` has the misfits at positions of each `class` that an example holds.
     `example_novelty` has one column, the mean over all real positions, with a target or not.
     `tuning_novelty` has the other examples', across folds, where an example has just one.
@@ -128,7 +130,11 @@ class Guarantees:
         return means[~means.isnan()].double()
 
     def saved(self) -> Saved:
-        """Give what a file keeps of the guarantees."""
+        """Give what a file keeps of the guarantees.
+
+        The header's `held_back` has the fields and the tables' names, and each table is the tensor
+        `held_back.NAME`. Version 2 has only `misfit`, `novelty`, `wrong` and `doubt`.
+        """
         header = {"axis": self.axis, "shape": self.shape, "classes": self.classes}
         if self.is_adapted:
             header["is_adapted"] = True

@@ -31,6 +31,11 @@ class AnswerTokens:
     alone, whichever side `attention_mask` pads. An encoder-decoder answers after its
     `decoder_input_ids`, or without any, in its first token.
 
+    If the model was trained on shifted positions, pass its `position_ids`, and they are kept.
+    Without a mask, the config's `pad_token_id` marks the end, or else the last position is read. A
+    Hugging Face model's vocabulary layer runs at that one position alone. A model that itself keeps
+    only its last logits is refused on padded prompts.
+
     >>> model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50))
     >>> prompts, y = torch.randint(50, (20, 6)), torch.randint(2, (20,))
     >>> answers = sl.AnswerTokens([17, 42])

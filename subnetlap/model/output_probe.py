@@ -2,6 +2,8 @@
 
 An adapter can be switched off, or an activation replaced, without touching a tensor. So a fit keeps
 the outputs for one made-up example, which has the shapes of the data but none of its values.
+
+It is run again on first use after `load`, and after any attribute, hook or module has been set.
 """
 
 import math

@@ -70,7 +70,13 @@ class Novelty(Constants):
         return novelty.masked_fill((weak - reference).isnan(), torch.nan)
 
     def saved(self) -> Saved:
-        """The scores' names for a header, and all tensors."""
+        """The scores' names for a header, and all tensors.
+
+        `novelty.score_moments` (2, k) and `novelty.weights` (k,) have each score's mean, deviation
+        and weight. A file without the key `novelty_scores` has one of `UNNAMED_SCORES`. With any
+        other list the weights are `novelty.named_weights`, so that a reader which ignores the key
+        refuses the file. A score's own tensors are its buffers, under its `file_prefix`.
+        """
         names = list(self.scores)
         tensors = {"novelty.score_moments": self.score_moments, _weights_key(names): self.weights}
         for name, score in self.scores.items():

@@ -85,7 +85,12 @@ class Calibration:
         return line if link.by_output is None else f"{line}, with a width for each output"
 
     def saved(self) -> Saved:
-        """Give what a file keeps of a calibration that has its guarantees."""
+        """Give what a file keeps of a calibration that has its guarantees.
+
+        The header's `calibration` has the `Adjustment`'s numbers, `ridges`, `rival_scale` and, from
+        version 3, `reads_variance`. Its tensors are `link.NAME`. For regression, `scale` is the
+        fit's `noise` again. A ridge is a prior's largest precision times temperature · noise^p.
+        """
         assert self.guarantees is not None
         numbers = {"ridges": self.ridges, "rival_scale": self.rival_scale}
         numbers["reads_variance"] = self.reads_variance

@@ -67,6 +67,7 @@ class Prediction:
         mean: the network's output f; with `link="network"`, its mean over the sampled weights.
         variance: of f, from the weights alone; shaped like f.
         covariance: (batch, C, C) for flat outputs; (batch, *positions, C, C) with a class axis.
+            By default it is dropped beyond 256 MiB, if an example has over 1,024 numbers of it.
         joint_covariance: (*f.shape, *f.shape), between all outputs of all examples.
         probs: class probabilities, shaped like f.
         classes: with `top_k`, the classes that the other tensors speak of, most likely first.

@@ -1,4 +1,11 @@
-"""The default selector: the weights that carry the most predictive variance together."""
+"""The default selector: the weights that carry the most predictive variance together.
+
+1. Every weight is scored by two sums of squares, with no Jacobian in all the weights.
+2. The best 2n by each score, and the last layer, become candidates.
+3. Rows of the curvature and the Jacobian are sampled for those, and weights are taken in rounds.
+
+Logits are centred first, since a shift common to all changes no probability.
+"""
 
 import numbers
 from contextlib import closing, suppress

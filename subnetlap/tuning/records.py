@@ -1,4 +1,11 @@
-"""Records of validation examples, from which a search computes their NLL without the model."""
+"""Records of validation examples, from which a search computes their NLL without the model.
+
+"full" records their rows, and "gram" their kernel with the stored rows; both are exact. "diag" and
+"kron" record each layer's covariance over a grid of priors, to 0.1%. That is only an approximation
+for a noise by output, for a bias with another pattern than its weight, and for so many classes that
+it holds variances alone. There, rows are recorded up to 1,024 weights, and beyond that the passes
+are repeated.
+"""
 
 from typing import NamedTuple
 

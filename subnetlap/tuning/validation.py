@@ -1,4 +1,10 @@
-"""Tuning by the NLL on validation data."""
+"""Tuning by the NLL on validation data.
+
+The common factors are read from a spline through a table. A separate search has two starts, as this
+criterion is not convex. It keeps a sample of the examples, which go through the model twice more:
+to record what the search needs, and to check its result. If not all were kept, the gain must exceed
+two standard errors and what fitting that many numbers gains by chance.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -7,6 +7,7 @@ import matplotlib
 import torch
 
 RELEASES = Path(__file__).parents[1] / "data" / "manuals"
+MODULES = "botorch gradients laplace_torch likelihoods metrics nn plot select".split()  # noqa: SIM905
 
 
 def blocks_in(text):

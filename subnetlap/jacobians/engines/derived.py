@@ -2,6 +2,11 @@
 
 A derived weight is computed once, in an autograd graph of its own. That graph's backward pass is
 then mapped over the examples.
+
+It may be any differentiable code on weights, constants and shared inputs. It meets the batch as a
+layer's weight, by broadcasting, by being repeated to the batch's size, or as a table that the
+examples index. A size counts as the batch's if it differs from that in a pass on one example, so
+four examples are not taken for four heads.
 """
 
 from typing import NamedTuple

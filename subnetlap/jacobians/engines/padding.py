@@ -3,6 +3,9 @@
 A position is padding if no target depends on it, which one backward pass shows. A ReLU that is off
 or a pooling that took another position also stops a gradient, but makes no padding. So that pass
 runs with such gates open.
+
+`max`, `topk` and `where` are not opened, so only the positions that they take count. In a plain
+stack of layers with flat outputs, every position of a labelled example counts.
 """
 
 from collections.abc import Iterator

@@ -68,7 +68,7 @@ class Adjustment:
 
 @dataclass(frozen=True)
 class Allowance:
-    """How clean data's NLL is spent. docs/calibrating.md says how these were chosen."""
+    """How clean data's NLL is spent. docs/results.md says how these were chosen."""
 
     tolerance: float  # the default, in nats for each position
     prior_share: float  # of the tolerance, for a wider prior; novelty gets the rest

@@ -36,7 +36,13 @@ class ForwardOnly:
     guarantees: Guarantees | None = None  # for its own numbers; a version-2 file has none
 
     def saved(self) -> Saved:
-        """Its part of a file."""
+        """Its part of a file.
+
+        The header's `forward_only` has this link's numbers, its `noise` and its `novelty_scores`.
+        Version 3 may add its own `activations` and `held_back`, and version 2 has the fields of
+        `ScoredFactors` instead. Novelty's tensors begin with `novelty.forward_only.`, and all
+        others with `forward_only.`.
+        """
         novelty = self.novelty.saved()
         link = self.adjustment.saved()
         header = {"noise": self.noise, **link.header, **novelty.header}

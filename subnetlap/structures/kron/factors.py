@@ -150,6 +150,8 @@ class SketchedFactor(Factor):
     Nyström's approximation recovers from that a matrix of low rank, which is the factor itself if
     its rank is lower still. What is left of the trace goes evenly to all directions, as far as the
     data can have reached them all.
+
+    That is the share 1 − n / N of it, for the order n and N positions seen, and none while N < n.
     """
 
     kind = "sketched"

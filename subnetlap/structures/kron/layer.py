@@ -1,6 +1,8 @@
 """One block of the curvature, G = left ⊗ right, and its sums.
 
 A tied weight may also be used transposed, with the inputs on the left. Such a use is `swapped`.
+
+Its two products become one with the same trace, each side averaged by it.
 """
 
 from collections.abc import Iterator, Sequence
