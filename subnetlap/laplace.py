@@ -314,10 +314,10 @@ class Laplace:
         the picks before it. For classes, a target counts by how close it is to a boundary. A large
         pool is first cut to a shortlist, so the cost is that of a few predictions of it.
 
-        - The shortlist is a seeded draw of max(512, 5n) inputs, with at most 1,024 targets. The
-          default `memory_limit` holds 3,344, divided by an example's outputs. For n over half of
-          that, the picks come from searches that do not see each other: raise the limit, or
-          `update` with each batch of picks.
+        - The shortlist is a seeded draw of max(512, 5n) inputs, which favours the uncertain ones,
+          with at most 1,024 targets. The default `memory_limit` holds 3,344, divided by an
+          example's outputs or positions, up to 8. For n over half of that, the picks come from
+          searches that do not see each other: raise the limit, or `update` with each batch.
         - More than 8 outputs or positions are summed into 8, with random signs. Padding, class
           weights and a calibrated link play no part.
         - Preferences take batches of pairs, and a graph offers all its rows. Several heads, your

@@ -75,7 +75,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_lists_each_public_name_once():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    listed = re.findall(r"^::: subnetlap\.(\S+)$", reference, re.MULTILINE)
+    listed = re.findall(r"^::: subnetlap\.(\S+)$(?!\n +options)", reference, re.MULTILINE)
     public = [name for name in sl.__all__ if name not in MODULES]
     public += [f"{module}.{name}" for module in MODULES for name in getattr(sl, module).__all__]
     assert sorted(listed) == sorted([*public, *GIVEN_BY_CALLS, "__version__"])

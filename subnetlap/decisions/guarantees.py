@@ -36,7 +36,7 @@ class Guarantees:
 
     Each table is (examples, some of their positions) in float32 on the CPU, with NaN for no
     position. `misfit` is the true target's conformal score, and `novelty` the prediction's.
-    That score is minus the true class's log-odds, minus a true Bernoulli label's log-probability,
+    The misfit is minus the true class's log-odds, minus a true Bernoulli label's log-probability,
     or a real target's absolute error over the predicted deviation.
     `class_misfit` has the misfits at positions of each `class` that an example holds.
     `example_novelty` has one column, the mean over all real positions, with a target or not.

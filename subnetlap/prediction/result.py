@@ -61,7 +61,8 @@ _FOR_REAL_TARGETS = "for real targets, use interval(level, conformal=True)"
 class Prediction:
     """Tensors on the model's device, with the examples on axis 0.
 
-    `len` counts the examples, and an index picks some of them, with their guarantees.
+    `len` counts the examples, and an index picks some of them. Their decisions are unchanged, but
+    the guarantees speak of all examples, and not of a part that was picked by its values.
 
     Attributes:
         mean: the network's output f; with `link="network"`, its mean over the sampled weights.
@@ -232,7 +233,13 @@ class Prediction:
         return picked
 
     def __iter__(self) -> Iterator["Prediction"]:
-        return (self[row] for row in range(len(self)))
+        return (self[row : row + 1] for row in range(len(self)))
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        """NumPy takes it for one object, and not for a sequence that is nested without end."""
+        holder = np.empty((), dtype=object)
+        holder[()] = self
+        return holder
 
     def _require(self, field: str, decision: str, cure: str) -> None:
         if field not in self._fields:
@@ -263,7 +270,9 @@ def _rows_at(index: object, examples: int) -> Tensor:
     if isinstance(index, slice):
         return torch.from_numpy(np.arange(*index.indices(examples)))
     picks = index.numpy(force=True) if isinstance(index, Tensor) else np.asarray(index)
-    if not picks.size:
+    if isinstance(index, Tensor) and index.dtype == torch.uint8:  # a mask, as it is to torch
+        picks = picks.astype(bool)
+    elif not picks.size:
         picks = picks.astype(int)
     is_mask = picks.dtype == bool and picks.ndim == 1
     are_numbers = picks.dtype.kind in "iu" and picks.ndim <= 1

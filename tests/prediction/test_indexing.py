@@ -23,6 +23,7 @@ INDICES = {
     "a list with repeats": ([5, 0, 5], [5, 0, 5]),
     "a tensor": (torch.tensor([4, -2]), [4, 5]),
     "a mask": (torch.tensor(MASK), [0, 3, 4]),
+    "a mask of bytes": (torch.tensor(MASK).byte(), [0, 3, 4]),
     "a list as a mask": (MASK, [0, 3, 4]),
     "a column as a mask": (pd.Series(MASK), [0, 3, 4]),
 }
@@ -86,6 +87,16 @@ def test_no_examples_may_be_picked(classifier, index):
     assert whole[index].prediction_set(0.9).shape == whole.probs[:0].shape
     assert whole[index].accepted(0.1).shape == whole.entropy[:0].shape
     assert whole[index].novelty_p_value.shape == whole.novelty[:0].shape
+
+
+def test_numpy_and_pandas_hold_a_prediction_as_one_object(joint):
+    whole = joint[2]
+    pair = [whole, whole[:2]]
+    for held in np.array(pair), np.array(pair, dtype=object), pd.Series(pair):
+        assert held.shape == (2,)
+        assert held[0] is whole
+    with pytest.raises(sl.SubnetlapError, match="tensor"):
+        sl.metrics.ood_auroc(whole, whole)
 
 
 def test_the_metrics_take_a_part(classifier):
