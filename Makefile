@@ -9,8 +9,9 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -
 demo: .venv/has-demo
 	$(BIN)/python -m experiments.demo
 
+# The reference formats its signatures with ruff, which it looks for on the PATH.
 docs: .venv/has-docs
-	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict
+	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 test: .venv/has-test
 	$(PYTEST) -m "not slow"

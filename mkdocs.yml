@@ -1,6 +1,5 @@
 site_name: subnetlap
 site_description: Uncertainty for a trained PyTorch model, without retraining
-strict: true
 use_directory_urls: false # so that site/index.html opens with no server
 exclude_docs: |
   *.py
@@ -36,7 +35,7 @@ plugins:
             extensions: [docs/docstrings.py]
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             docstring_section_style: list
-            filters: ["!^_", "^__getitem__$"]
+            filters: ["!^_", "!^(saved|restore)$", "^__getitem__$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

@@ -80,6 +80,7 @@ def print_decisions(predictions: dict[int, sl.Prediction], y: Tensor) -> None:
         for angle, prediction in predictions.items()
     )
     print(f"Flagged as unfamiliar (p <= 0.05): {', '.join(flagged)}.")
+    print("At 0° that is 5% on average, but it varies widely between calibration sets this small.")
 
 
 def draw(

@@ -49,14 +49,13 @@ def per_example(
         likelihood, output, noise_std, class_dim: as for `fit`.
         subnet: without one, S is all the weights, in the order of `parameters_to_vector`.
 
-    Example:
-        >>> model, x, y = nn.Linear(3, 2), torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
-        >>> gradients = sl.gradients.per_example(model, x, y, "classification")
-        >>> gradients.shape
-        torch.Size([4, 8])
-        >>> nn.functional.cross_entropy(model(x), y, reduction="sum").backward()
-        >>> torch.allclose(gradients.sum(dim=0)[6:], model.bias.grad, atol=1e-5)
-        True
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(4, 3), torch.tensor([0, 1, 1, 0])
+    >>> gradients = sl.gradients.per_example(model, x, y, "classification")
+    >>> gradients.shape
+    torch.Size([4, 8])
+    >>> nn.functional.cross_entropy(model(x), y, reduction="sum").backward()
+    >>> torch.allclose(gradients.sum(dim=0)[6:], model.bias.grad, atol=1e-5)
+    True
     """
     subnet = Subnet.whole(model) if subnet is None else bind(subnet, model)
     resolved = resolve(likelihood)
@@ -88,10 +87,9 @@ def clip(gradients: Tensor, max_norm: float, *, per_tensor: Subnet | None = None
     With `per_tensor`, the subnet that the columns belong to, each of its T tensors is clipped to
     `max_norm / √T` by itself, so that the whole norm keeps the same bound.
 
-    Example:
-        >>> sl.gradients.clip(torch.tensor([[3.0, 4.0], [0.3, 0.4]]), max_norm=1)
-        tensor([[0.6000, 0.8000],
-                [0.3000, 0.4000]])
+    >>> sl.gradients.clip(torch.tensor([[3.0, 4.0], [0.3, 0.4]]), max_norm=1)
+    tensor([[0.6000, 0.8000],
+            [0.3000, 0.4000]])
     """
     tensors = 1 if per_tensor is None else len(parts_of(per_tensor))
     bound = check_positive("max_norm", max_norm) / tensors**0.5
@@ -121,12 +119,11 @@ def noisy_sum(
     Warning:
         The noise comes from NumPy's generator, which is not secure, and no privacy budget is kept.
 
-    Example:
-        >>> gradients = torch.tensor([[3.0, 4.0], [0.3, 0.4]])
-        >>> sl.gradients.noisy_sum(gradients, max_norm=1, noise_multiplier=0)
-        tensor([0.9000, 1.2000])
-        >>> sl.gradients.noisy_sum(gradients, max_norm=1, noise_multiplier=1.1, seed=0).shape
-        torch.Size([2])
+    >>> gradients = torch.tensor([[3.0, 4.0], [0.3, 0.4]])
+    >>> sl.gradients.noisy_sum(gradients, max_norm=1, noise_multiplier=0)
+    tensor([0.9000, 1.2000])
+    >>> sl.gradients.noisy_sum(gradients, max_norm=1, noise_multiplier=1.1, seed=0).shape
+    torch.Size([2])
     """
     total = widen(clip(gradients, max_norm, per_tensor=per_tensor)).sum(dim=0)
     if noise_multiplier != 0:
@@ -142,9 +139,8 @@ def top_k_mask(gradients: Tensor, k: int | float, *, per_tensor: Subnet | None =
     `k` is a count or a fraction. With `per_tensor`, the subnet that the columns belong to, the `k`
     are shared among its tensors in proportion to their sizes.
 
-    Example:
-        >>> sl.gradients.top_k_mask(torch.tensor([[1.0, -5.0, 2.0, 2.0]]), k=2)
-        tensor([[False,  True,  True, False]])
+    >>> sl.gradients.top_k_mask(torch.tensor([[1.0, -5.0, 2.0, 2.0]]), k=2)
+    tensor([[False,  True,  True, False]])
     """
     _check(gradients, per_tensor)
     sizes = [gradients.shape[1]] if per_tensor is None else list(per_tensor.counts.values())
@@ -170,9 +166,8 @@ def compress(
 
     `kept` holds the entries that `top_k_mask` marks, given the same arguments.
 
-    Example:
-        >>> sl.gradients.compress(torch.tensor([[1.0, -5.0, 2.0, 3.0]]), k=0.5)
-        (tensor([[ 0., -5.,  0.,  3.]]), tensor([[1., 0., 2., 0.]]))
+    >>> sl.gradients.compress(torch.tensor([[1.0, -5.0, 2.0, 3.0]]), k=0.5)
+    (tensor([[ 0., -5.,  0.,  3.]]), tensor([[1., 0., 2., 0.]]))
     """
     mask = top_k_mask(gradients, k, per_tensor=per_tensor)
     return gradients.masked_fill(~mask, 0), gradients.masked_fill(mask, 0)

@@ -31,11 +31,10 @@ class SpatialAvgGroupLinear(nn.Module):
     Warning:
         The output is an expanded view, so clone it before changing it in place.
 
-    Example:
-        >>> layer = sl.nn.SpatialAvgGroupLinear(groups=2, channels=3, out_features=5)
-        >>> y = layer(torch.randn(8, 4, 2, 3))
-        >>> y.shape, y.stride()
-        (torch.Size([8, 4, 2, 5]), (5, 0, 0, 1))
+    >>> layer = sl.nn.SpatialAvgGroupLinear(groups=2, channels=3, out_features=5)
+    >>> y = layer(torch.randn(8, 4, 2, 3))
+    >>> y.shape, y.stride()
+    (torch.Size([8, 4, 2, 5]), (5, 0, 0, 1))
     """
 
     def __init__(
@@ -62,11 +61,10 @@ class SpatialAvgGroupLinear(nn.Module):
     def reset_parameters(self) -> None:
         """Draw the weight and the bias afresh, as `nn.Linear` does.
 
-        Example:
-            >>> layer = sl.nn.SpatialAvgGroupLinear(2, 8, 5)
-            >>> layer.reset_parameters()
-            >>> bool(layer.weight.abs().max() <= 1 / 4)
-            True
+        >>> layer = sl.nn.SpatialAvgGroupLinear(2, 8, 5)
+        >>> layer.reset_parameters()
+        >>> bool(layer.weight.abs().max() <= 1 / 4)
+        True
         """
         bound = 1 / math.sqrt(self.groups * self.channels)
         for weight in self.parameters():
@@ -75,11 +73,10 @@ class SpatialAvgGroupLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The same vector at every position and group of an example.
 
-        Example:
-            >>> layer, x = sl.nn.SpatialAvgGroupLinear(2, 3, 5), torch.randn(8, 4, 2, 3)
-            >>> once = x.mean(dim=1).flatten(1) @ layer.weight.T + layer.bias
-            >>> torch.allclose(layer(x)[:, 3, 1], once, atol=1e-5)
-            True
+        >>> layer, x = sl.nn.SpatialAvgGroupLinear(2, 3, 5), torch.randn(8, 4, 2, 3)
+        >>> once = x.mean(dim=1).flatten(1) @ layer.weight.T + layer.bias
+        >>> torch.allclose(layer(x)[:, 3, 1], once, atol=1e-5)
+        True
         """
         if x.shape[2:] != (self.groups, self.channels):
             raise SubnetlapError(
@@ -114,10 +111,9 @@ def repeated_dot(x: Tensor, matrix: Tensor, *, local: bool = False) -> Tensor:
     An `x` that is not an expanded view is multiplied in full, so the result is always right. With
     `local=True` the matrix is a constant, and subnetlap refuses weights that it depends on.
 
-    Example:
-        >>> x, matrix = torch.randn(8, 1, 1, 5).expand(8, 4, 2, 5), torch.randn(5, 3)
-        >>> torch.allclose(sl.nn.repeated_dot(x, matrix), x @ matrix, atol=1e-5)
-        True
+    >>> x, matrix = torch.randn(8, 1, 1, 5).expand(8, 4, 2, 5), torch.randn(5, 3)
+    >>> torch.allclose(sl.nn.repeated_dot(x, matrix), x @ matrix, atol=1e-5)
+    True
     """
     if x.ndim != 4 or matrix.ndim != 2 or x.shape[3] != len(matrix):
         raise SubnetlapError(

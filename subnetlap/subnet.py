@@ -88,11 +88,10 @@ class Subnet:
     Make one with `Subnet.from_indices`, `Subnet.whole` or a selector from `subnetlap.select`. It
     holds no weights, so it serves any model with the same parameter shapes. `len` gives S.
 
-    Example:
-        >>> print(sl.Subnet.from_indices(nn.Linear(3, 2), [0, 1, 7]))
-        Subnet: 3 of 8 weights
-          weight  2 of 6
-          bias    1 of 2
+    >>> print(sl.Subnet.from_indices(nn.Linear(3, 2), [0, 1, 7]))
+    Subnet: 3 of 8 weights
+      weight  2 of 6
+      bias    1 of 2
     """
 
     def __init__(self, shapes: Shapes, parts: Sequence[TensorPart]) -> None:
@@ -106,12 +105,11 @@ class Subnet:
 
         Frozen tensors count like any other. The order given is kept.
 
-        Example:
-            >>> model = nn.Linear(3, 2)
-            >>> len(sl.Subnet.from_indices(model, [7, 0, 2]))
-            3
-            >>> sl.Subnet.from_indices(model, torch.arange(8) >= 6).counts
-            {'bias': 2}
+        >>> model = nn.Linear(3, 2)
+        >>> len(sl.Subnet.from_indices(model, [7, 0, 2]))
+        3
+        >>> sl.Subnet.from_indices(model, torch.arange(8) >= 6).counts
+        {'bias': 2}
         """
         shapes = parameter_shapes(model)
         starts = _starts(shapes)
@@ -141,9 +139,8 @@ class Subnet:
     def whole(cls, model: nn.Module) -> "Subnet":
         """All P weights, with no table of indices.
 
-        Example:
-            >>> len(sl.Subnet.whole(nn.Linear(3, 2)))
-            8
+        >>> len(sl.Subnet.whole(nn.Linear(3, 2)))
+        8
         """
         return of_tensors(model, range(len(parameter_shapes(model))))
 
@@ -154,9 +151,8 @@ class Subnet:
     def indices(self) -> Tensor:
         """The flat indices in the subnet's order, (S,) int64 on the CPU.
 
-        Example:
-            >>> sl.Subnet.from_indices(nn.Linear(3, 2), [7, 0, 2]).indices
-            tensor([7, 0, 2])
+        >>> sl.Subnet.from_indices(nn.Linear(3, 2), [7, 0, 2]).indices
+        tensor([7, 0, 2])
         """
         starts = _starts(self._shapes)
         indices = torch.empty(len(self), dtype=torch.int64, device=CPU)
@@ -168,9 +164,8 @@ class Subnet:
     def counts(self) -> dict[str, int]:
         """How many weights are selected in each tensor that has any.
 
-        Example:
-            >>> sl.Subnet.from_indices(nn.Linear(3, 2), [7, 0, 2]).counts
-            {'weight': 2, 'bias': 1}
+        >>> sl.Subnet.from_indices(nn.Linear(3, 2), [7, 0, 2]).counts
+        {'weight': 2, 'bias': 1}
         """
         return {part.name: part.count for part in self._parts}
 
@@ -181,11 +176,10 @@ class Subnet:
         Warning:
             Only θ is a copy. The tensors by name share their memory with the model's.
 
-        Example:
-            >>> model = nn.Linear(3, 2)
-            >>> theta, rest = sl.Subnet.from_indices(model, [6, 7]).split(model)
-            >>> torch.equal(theta, model.bias), list(rest)
-            (True, ['weight', 'bias'])
+        >>> model = nn.Linear(3, 2)
+        >>> theta, rest = sl.Subnet.from_indices(model, [6, 7]).split(model)
+        >>> torch.equal(theta, model.bias), list(rest)
+        (True, ['weight', 'bias'])
         """
         rest = {name: weight.detach() for name, weight in model.named_parameters()}
         parts = bind(self, model)._parts
@@ -197,13 +191,12 @@ class Subnet:
 
         `rest` comes from `split`, and is left as it is.
 
-        Example:
-            >>> model, x = nn.Linear(3, 2), torch.randn(4, 3)
-            >>> biases = sl.Subnet.from_indices(model, [6, 7])
-            >>> theta, rest = biases.split(model)
-            >>> f = torch.func.functional_call(model, biases.combine(theta + 1, rest), x)
-            >>> torch.allclose(f, model(x) + 1, atol=1e-5)
-            True
+        >>> model, x = nn.Linear(3, 2), torch.randn(4, 3)
+        >>> biases = sl.Subnet.from_indices(model, [6, 7])
+        >>> theta, rest = biases.split(model)
+        >>> f = torch.func.functional_call(model, biases.combine(theta + 1, rest), x)
+        >>> torch.allclose(f, model(x) + 1, atol=1e-5)
+        True
         """
         if theta.shape != (len(self),):
             raise SubnetlapError(f"theta must have shape ({len(self)},), not {tuple(theta.shape)}.")

@@ -48,13 +48,12 @@ def jacobian(
         UnsupportedModelError: if the model, or a forced engine, would give a wrong Jacobian.
         TooLargeError: if J does not fit in memory. `gramian` and `fit` never form it.
 
-    Example:
-        >>> model, x = nn.Linear(3, 2), torch.randn(4, 3)
-        >>> J, f = sl.jacobian(model, [0, 1, 2], x)  # the first row of the weight
-        >>> J.shape, f.shape
-        (torch.Size([4, 2, 3]), torch.Size([4, 2]))
-        >>> torch.equal(J[:, 0], x)
-        True
+    >>> model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    >>> J, f = sl.jacobian(model, [0, 1, 2], x)  # the first row of the weight
+    >>> J.shape, f.shape
+    (torch.Size([4, 2, 3]), torch.Size([4, 2]))
+    >>> torch.equal(J[:, 0], x)
+    True
     """
     differentiator = Differentiator.of(model, subnet, engine, memory_limit, output)
     batch = differentiator.assign_roles(one_batch(x))
@@ -79,13 +78,12 @@ def plan(
     It takes `jacobian`'s arguments, and runs the engines' trials on two examples of `x`. A later
     batch that takes another path through the model can still move a tensor to a slower engine.
 
-    Example:
-        >>> model = nn.Sequential(nn.Linear(3, 2, bias=False), nn.RNNCell(2, 2, bias=False))
-        >>> plan = sl.plan(model, sl.Subnet.whole(model), torch.randn(4, 3))
-        >>> plan.engines["0.weight"]
-        'layerwise'
-        >>> plan.reasons["1.weight_ih"].split("; ")[0]
-        'not layerwise: no rule covers a use of it'
+    >>> model = nn.Sequential(nn.Linear(3, 2, bias=False), nn.RNNCell(2, 2, bias=False))
+    >>> plan = sl.plan(model, sl.Subnet.whole(model), torch.randn(4, 3))
+    >>> plan.engines["0.weight"]
+    'layerwise'
+    >>> plan.reasons["1.weight_ih"].split("; ")[0]
+    'not layerwise: no rule covers a use of it'
     """
     differentiator = Differentiator.of(model, subnet, engine, memory_limit, output)
     batch = differentiator.assign_roles(one_batch(x))
@@ -117,13 +115,12 @@ def gramian(
         A tensor shaped (*f.shape, *f2.shape), for the outputs f at `x` and f2 at `x2`, in the
         model's dtype or at least float32.
 
-    Example:
-        >>> model, x = nn.Linear(3, 1, bias=False), torch.randn(4, 3)
-        >>> K = sl.gramian(model, sl.Subnet.whole(model), x)
-        >>> K.shape
-        torch.Size([4, 1, 4, 1])
-        >>> torch.allclose(K.squeeze(), x @ x.T, atol=1e-5)
-        True
+    >>> model, x = nn.Linear(3, 1, bias=False), torch.randn(4, 3)
+    >>> K = sl.gramian(model, sl.Subnet.whole(model), x)
+    >>> K.shape
+    torch.Size([4, 1, 4, 1])
+    >>> torch.allclose(K.squeeze(), x @ x.T, atol=1e-5)
+    True
     """
     differentiator = Differentiator.of(model, subnet, engine, memory_limit, output)
     first = differentiator.assign_roles(one_batch(x))

@@ -20,14 +20,13 @@ class Plan:
     Warning:
         The weights may change between calls that share a plan; the model's code must not.
 
-    Example:
-        >>> model, x = nn.Linear(3, 2), torch.randn(4, 3)
-        >>> subnet = sl.Subnet.whole(model)
-        >>> plan = sl.plan(model, subnet, x)
-        >>> plan.engines
-        {'weight': 'layerwise', 'bias': 'layerwise'}
-        >>> sl.jacobian(model, subnet, x, engine=plan)[0].shape
-        torch.Size([4, 2, 8])
+    >>> model, x = nn.Linear(3, 2), torch.randn(4, 3)
+    >>> subnet = sl.Subnet.whole(model)
+    >>> plan = sl.plan(model, subnet, x)
+    >>> plan.engines
+    {'weight': 'layerwise', 'bias': 'layerwise'}
+    >>> sl.jacobian(model, subnet, x, engine=plan)[0].shape
+    torch.Size([4, 2, 8])
     """
 
     engines: dict[str, str]

@@ -23,29 +23,27 @@ def register_rule(layer_type: type[nn.Module]) -> Callable[[_R], _R]:
     The rule returns, shaped (batch, n), each example's gradient of `(cotangent * output).sum()`
     in n entries of one parameter. It is checked against autograd before it is trusted. It gets:
 
-        layer: the module.
-        name: one of the layer's own parameters.
-        inputs: the positional arguments of one call.
-        cotangent: shaped like that call's output, (batch, ...).
-        indices: (n,), flat indices into the parameter.
+    - `layer`: the module.
+    - `name`: one of the layer's own parameters.
+    - `inputs`: the positional arguments of one call.
+    - `cotangent`: shaped like that call's output, (batch, ...).
+    - `indices`: (n,), flat indices into the parameter.
 
-    Warning:
-        A rule serves this exact type, not its subclasses, and only calls without keywords.
+    A rule serves this exact type, not its subclasses, and only calls without keywords.
 
-    Example:
-        >>> class Power(nn.Module):
-        ...     def __init__(self, width):
-        ...         super().__init__()
-        ...         self.exponent = nn.Parameter(torch.ones(width))
-        ...
-        ...     def forward(self, x):
-        ...         return x**self.exponent
-        >>> @sl.register_rule(Power)
-        ... def rule(layer, name, inputs, cotangent, indices):
-        ...     x = inputs[0][:, indices]
-        ...     return cotangent[:, indices] * x ** layer.exponent[indices] * x.log()
-        >>> sl.plan(Power(3), [0, 2], 1 + torch.rand(4, 3)).engines
-        {'exponent': 'layerwise'}
+    >>> class Power(nn.Module):
+    ...     def __init__(self, width):
+    ...         super().__init__()
+    ...         self.exponent = nn.Parameter(torch.ones(width))
+    ...
+    ...     def forward(self, x):
+    ...         return x**self.exponent
+    >>> @sl.register_rule(Power)
+    ... def rule(layer, name, inputs, cotangent, indices):
+    ...     x = inputs[0][:, indices]
+    ...     return cotangent[:, indices] * x ** layer.exponent[indices] * x.log()
+    >>> sl.plan(Power(3), [0, 2], 1 + torch.rand(4, 3)).engines
+    {'exponent': 'layerwise'}
     """
     if not (isinstance(layer_type, type) and issubclass(layer_type, nn.Module)):
         raise SubnetlapError(f"register_rule takes a subclass of nn.Module, not {layer_type!r}.")
