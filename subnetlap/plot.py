@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from .errors import SubnetlapError, check_count
-from .evaluation.figure import draw_reliability, load_pyplot
+from .evaluation.figure import draw_reliability
 from .evaluation.outcomes import gaussian_mean, top_label
 from .evaluation.statistics import reliability_curve
 from .prediction.result import Prediction
 from .subnet import Subnet
+from .support.extras import import_extra
 from .support.numbers import as_values
 from .types import Array, Numbers, Targets
 
@@ -158,4 +159,5 @@ def _series(name: str, value: Numbers, length: int | None = None) -> torch.Tenso
 def _axes(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
-    return load_pyplot("subnetlap.plot").subplots(layout="constrained")[1]
+    pyplot = import_extra("matplotlib.pyplot", "subnetlap.plot")
+    return pyplot.subplots(layout="constrained")[1]

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..model.layout import OutputLayout
+from ..support.extras import import_extra
 from ..support.saved import Saved
-from ..support.tables import html_table, import_pandas
+from ..support.tables import html_table
 from .baseline import Baseline
 from .estimate import Estimate, Inputs, standard_errors
 from .shares import Shares, in_other_order
@@ -64,7 +65,7 @@ class ShiftReport:
         """
         labels, *columns = zip(*self._rows(range(len(self.class_shares))), strict=True)
         values = dict(zip(("calibration", "now", "now_error"), columns, strict=True))
-        return import_pandas().DataFrame(values, index=list(labels))
+        return import_extra("pandas", "to_frame").DataFrame(values, index=list(labels))
 
     def __repr__(self) -> str:
         rows = [f"{label:<20}{before:>12}  {now}" for label, before, now in self._shown_rows()]

@@ -1,12 +1,12 @@
 """A report's figure, and the drawing that it shares with `sl.plot`."""
 
 from collections.abc import Mapping
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from ..support.extras import import_extra
 from .statistics import Curve
 
 if TYPE_CHECKING:
@@ -31,15 +31,6 @@ class Curves(NamedTuple):
     axis_labels: tuple[str, ...] = ()  # of the reliability's two values, and of the loss
 
 
-def load_pyplot(user: str) -> ModuleType:
-    """Import `matplotlib.pyplot`, or raise an ImportError that names its `user` and the cure."""
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError(f"{user} needs matplotlib: pip install matplotlib") from error
-    return pyplot
-
-
 def draw_reliability(ax: "Axes", curve: Curve, style: LineStyle) -> None:
     """Add a reliability curve, with markers as large as their weights, and the diagonal once."""
     if not any(line.get_gid() == "calibrated" for line in ax.lines):
@@ -52,7 +43,7 @@ def draw_reliability(ax: "Axes", curve: Curve, style: LineStyle) -> None:
 
 def draw(curves: Curves, names: Mapping[str, str]) -> "Figure":
     """Draw a report's panels side by side. `names` are those of the methods in the legends."""
-    pyplot = load_pyplot("A report's plot")
+    pyplot = import_extra("matplotlib.pyplot", "A report's plot")
     panels = 3 if curves.reliability else 1
     figure = pyplot.figure(figsize=(4 * panels, 3.6), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]

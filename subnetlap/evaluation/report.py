@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..support.tables import html_table, import_pandas
+from ..support.extras import import_extra
+from ..support.tables import html_table
 from .figure import Curves, draw
 from .scorers import LEVEL
 from .statistics import Estimate, Statistic
@@ -101,7 +102,8 @@ class Report:
             for metric, estimates in table.items():
                 for method, (value, error) in estimates.items():
                     rows[metric] |= {prefix + method: value, f"{prefix}{method}_error": error}
-        frame = import_pandas().DataFrame(list(rows.values()), index=list(rows))
+        pandas = import_extra("pandas", "to_frame")
+        frame = pandas.DataFrame(list(rows.values()), index=list(rows))
         return frame.rename_axis("metric")
 
     def __repr__(self) -> str:

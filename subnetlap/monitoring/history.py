@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..evaluation.figure import load_pyplot
+from ..support.extras import import_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +38,7 @@ class History:
 
     def draw(self, threshold: float, marks: dict[str, int | None]) -> "Figure":
         """Plot the novelty and the sum, with a line at each of the requests in `marks`."""
-        pyplot = load_pyplot("A monitor's plot")
+        pyplot = import_extra("matplotlib.pyplot", "A monitor's plot")
         figure = pyplot.figure(figsize=(7, 4.5), layout="constrained")
         top, bottom = figure.subplots(2, 1, sharex=True)
         starts = np.arange(0, self.requests, self.span)

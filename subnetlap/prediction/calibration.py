@@ -64,9 +64,7 @@ class Calibration:
         novelty: Tensor,
     ) -> Fields:
         """Give what the calibrated link says about the targets of folded outputs f."""
-        if not self.reads_variance:
-            spread = torch.zeros_like(spread)
-        by_position = novelty.reshape(len(f), -1, 1).expand(-1, f.shape[1], -1)
+        spread, by_position = link_inputs(f, spread, novelty, self.reads_variance)
         return likelihood.link.calibrated(f, spread, by_position, self.adjustment, layout)
 
     def describe(self) -> str:
@@ -136,3 +134,12 @@ class Calibration:
             baseline=baseline,
             adaptation=adaptation,
         )
+
+
+def link_inputs(
+    f: Tensor, spread: Tensor, novelty: Tensor, reads_variance: bool
+) -> tuple[Tensor, Tensor]:
+    """The spread that a calibrated link reads for folded f, and novelty (batch, positions, 1)."""
+    if not reads_variance:
+        spread = torch.zeros_like(spread)
+    return spread, novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)

@@ -1,8 +1,7 @@
-"""Results as tables: HTML for a notebook, and pandas' frames."""
+"""Results as HTML tables, for a notebook."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from types import ModuleType
 
 
 def html_table(
@@ -14,15 +13,6 @@ def html_table(
     table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
     below = "".join(f"<p>{escape(note)}</p>" for note in notes)
     return f"<div><p><b>{escape(title)}</b></p>{table}{below}</div>"
-
-
-def import_pandas() -> ModuleType:
-    """Import pandas for a `to_frame`, or raise an ImportError that names the cure."""
-    try:
-        import pandas
-    except ImportError as error:
-        raise ImportError("to_frame needs pandas: pip install pandas") from error
-    return pandas
 
 
 def _html_row(row: Sequence[str], is_text: bool) -> str:

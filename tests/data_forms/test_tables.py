@@ -227,8 +227,7 @@ def test_a_dataset_of_sequences_of_several_lengths():
 
 def test_reading_data_imports_neither_pandas_nor_pyg():
     paths = Path(sl.__file__).parent.rglob("*.py")
-    for_to_frame = "support/tables.py", "report.py"
-    sources = [path.read_text() for path in paths if not any(map(path.match, for_to_frame))]
+    sources = [path.read_text() for path in paths if path.name != "report.py"]  # for their types
     assert sources and not re.search(r"(?m)^ *(from|import) (pandas|torch_geo)", "".join(sources))
 
 

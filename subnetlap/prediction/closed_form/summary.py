@@ -15,7 +15,7 @@ from ...novelty.features import NoveltyFeatures, as_field, share_of_prior
 from ...posterior.state import FitState
 from ...structures.last_layer.base import Priors
 from ...support.devices import at_least_float32, to_float64
-from ..calibration import Calibration
+from ..calibration import Calibration, link_inputs
 from .last_layer import LastLayerReader, Moments
 from .many_classes import averaged, needs_no_matrix
 from .tail import LastLayerPass
@@ -104,9 +104,7 @@ class Summary(NamedTuple):
         """The link's fields for folded outputs f."""
         if isinstance(self.by, Adjustment):
             spread = moments.spreads(self.link, priors=1)[0]
-            if not self.reads_variance:
-                spread = torch.zeros_like(spread)
-            by_position = novelty.reshape(f.shape[0], -1, 1).expand(-1, f.shape[1], -1)
+            spread, by_position = link_inputs(f, spread, novelty, self.reads_variance)
             link = self.link.served if self.is_served else self.link.calibrated
             return link(f, spread, by_position, self.by, layout)
         if moments.covariance is not None:
